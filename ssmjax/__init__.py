@@ -1,0 +1,1 @@
+"""Train small state-space language models with JAX."""

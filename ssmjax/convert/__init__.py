@@ -1,0 +1,1 @@
+"""A model's weights to and from other programs' files."""

@@ -1,0 +1,1 @@
+"""Tokenizers, the token store and batch orders."""

@@ -1,0 +1,20 @@
+"""The errors that a user can act on."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class UserError(Exception):
+    """A mistake in the input. The message is one line that names the cause and the remedy."""
+
+
+class RunError(Exception):
+    """Work that was asked for correctly but could not finish, such as a save to a full disk."""
+
+
+def unknown(kind: str, name: str, choices: Iterable[str]) -> UserError:
+    """The error for a name that is not among `choices`, with the nearest one as a hint."""
+    names = list(choices)
+    nearest = difflib.get_close_matches(name, names, n=1)
+    hint = f" Did you mean {nearest[0]!r}?" if nearest else ""
+    return UserError(f"Unknown {kind} {name!r}.{hint} Choose from: {', '.join(names)}.")

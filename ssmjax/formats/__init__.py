@@ -1,0 +1,1 @@
+"""Bytes to arrays or text. Nothing here knows a model."""

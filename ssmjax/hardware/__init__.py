@@ -1,0 +1,1 @@
+"""Facts about the device, and settings of the process."""

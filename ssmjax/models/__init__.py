@@ -1,0 +1,1 @@
+"""Language models, all under the contract in `contract.py`."""
