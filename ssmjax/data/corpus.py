@@ -1,0 +1,180 @@
+"""From data settings to token ids: which files, which tokenizer, and whether the cache has them already."""
+
+import hashlib
+import json
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from ssmjax.config import DataSettings
+from ssmjax.data import store
+from ssmjax.data.builder import Builder
+from ssmjax.data.builtin import BuiltinSource
+from ssmjax.data.store import Corpus
+from ssmjax.data.tokenizers import Tokenizer, is_learned, named_tokenizer
+from ssmjax.errors import RunError, UserError
+from ssmjax.files import cache_folder
+from ssmjax.formats.sources import Source, find_sources
+from ssmjax.formats.token_files import NANOGPT_FILES
+from ssmjax.reporting import Reporter
+
+__all__ = ["Corpus", "load_corpus", "prepare"]
+
+_READER_VERSION = 1  # raise it when the same files and settings would give other ids
+
+
+def load_corpus(settings: DataSettings, reporter: Reporter, tokenizer: Tokenizer | None = None) -> Corpus:
+    """The data as ids, from the cache if possible. `tokenizer` takes the place of the one in `settings`."""
+    return _load(settings, reporter, tokenizer, out=None)[0]
+
+
+def prepare(settings: DataSettings, out: Path | None, reporter: Reporter) -> tuple[Corpus, Path]:
+    """Tokenize into the cache, or into a store at `out` that can then be named as the data."""
+    return _load(settings, reporter, None, out)
+
+
+def _load(
+    settings: DataSettings, reporter: Reporter, tokenizer: Tokenizer | None, out: Path | None
+) -> tuple[Corpus, Path]:
+    if folder := _named_store(settings):
+        if out is not None and out.resolve() != folder.resolve():
+            raise UserError(f"{folder} is a token store already. Copy the folder to have another.")
+        return _open_named(folder, settings, tokenizer, reporter), folder
+    if tokenizer is None and not is_learned(settings.tokenizer):
+        tokenizer = named_tokenizer(settings.tokenizer)
+    builder = Builder(*_choose_sources(settings, reporter), settings, reporter)
+    corpus, folder = (
+        _through_cache(builder, tokenizer) if out is None else _into_folder(builder, tokenizer, out)
+    )
+    _show_warnings(corpus, builder.train + builder.validation, reporter)
+    return corpus, folder
+
+
+def _named_store(settings: DataSettings) -> Path | None:
+    paths = [Path(os.path.expanduser(path)) for path in settings.paths + settings.validation_paths]
+    folder = next(filter(store.is_store, paths), None)
+    if folder and (len(paths) > 1 or settings.validation_paths):
+        raise UserError(
+            f"The token store {folder} has its own split. Give it as the only --data, with no --val-data."
+        )
+    return folder
+
+
+def _open_named(
+    folder: Path, settings: DataSettings, tokenizer: Tokenizer | None, reporter: Reporter
+) -> Corpus:
+    corpus = store.open_store(folder)
+    own = corpus.tokenizer
+    if tokenizer is not None and tokenizer.fingerprint != own.fingerprint:
+        raise UserError(
+            f"The token store {folder} was made with another tokenizer ({own.name}) than the model's "
+            f"({tokenizer.name}). Give --data the original files."
+        )
+    if tokenizer is None and settings.tokenizer not in (
+        DataSettings.tokenizer,
+        own.name,
+        own.name.split(":")[0],
+    ):
+        reporter.warn(
+            f"The token store {folder} keeps its tokenizer, {own.name}, in place of {settings.tokenizer}."
+        )
+    _show_warnings(corpus, [], reporter)
+    return corpus
+
+
+def _choose_sources(settings: DataSettings, reporter: Reporter) -> tuple[list[Source], list[Source]]:
+    """The training and validation files, with no content twice if that can be avoided."""
+    train_paths, validation_paths = [], []
+    for path in settings.paths:
+        train_file, validation_file = (os.path.join(os.path.expanduser(path), name) for name in NANOGPT_FILES)
+        is_nanogpt = os.path.isfile(train_file)
+        train_paths.append(train_file if is_nanogpt else path)
+        validation_paths += [validation_file] if is_nanogpt and os.path.isfile(validation_file) else []
+    train = find_sources(train_paths, settings, reporter) or [BuiltinSource()]
+    validation = find_sources(settings.validation_paths or validation_paths, settings, reporter)
+
+    with reporter.task("Checking the data", sum(source.size for source in train + validation)) as advance:
+        for source in train + validation:
+            source.digest  # noqa: B018 - hashed here, where the wait shows
+            advance(source.size)
+    held_out = {source.digest for source in validation}
+    if shared := [source for source in train if source.digest in held_out]:
+        others = [source for source in train if source.digest not in held_out]
+        outcome = (
+            "It is left out of training." if others else "Validation loss will only show what was memorised."
+        )
+        reporter.warn(f"{_names(shared)}: named as both training and validation data. {outcome}")
+        train = others or train
+    return train, validation
+
+
+def _through_cache(builder: Builder, tokenizer: Tokenizer | None) -> tuple[Corpus, Path]:
+    settings = builder.settings
+    data_key = _key(
+        _READER_VERSION,
+        [[source.kind, source.digest, _width_hint(source)] for source in builder.train],
+        [[source.kind, source.digest, _width_hint(source)] for source in builder.validation],
+        [settings.field, settings.encoding, settings.token_bits],
+        [float(settings.validation_fraction), settings.validation_limit],
+    )
+    cache = cache_folder("tokens")
+    folder = cache / f"{data_key}-{_key(tokenizer.fingerprint if tokenizer else settings.tokenizer)}"
+    with _writing(cache, "Free some space, or set SSMJAX_CACHE to another folder."):
+        # A resumed run brings a tokenizer that was learned, and so filed under its name, the first time.
+        for entry in sorted(cache.glob(f"{data_key}-*")) if tokenizer else [folder]:
+            if corpus := _cached(entry, tokenizer):
+                return corpus, entry
+        with store.locked(folder, builder.reporter):
+            # Whoever held the lock before may have done the work.
+            return _cached(folder, tokenizer) or _build(builder, tokenizer, folder), folder
+
+
+def _cached(folder: Path, tokenizer: Tokenizer | None) -> Corpus | None:
+    if tokenizer is None or store.was_made_with(folder, tokenizer):
+        with suppress(UserError):  # a missing or damaged entry is simply built again
+            return store.open_store(folder, tokenizer)
+    return None
+
+
+def _into_folder(builder: Builder, tokenizer: Tokenizer | None, out: Path) -> tuple[Corpus, Path]:
+    with _writing(out, "Free some space, or choose another --out."):
+        if not store.may_write(out):
+            raise UserError(f"{out} exists and is not a token store. Choose a new or empty folder for --out.")
+        with store.locked(out, builder.reporter):
+            return _build(builder, tokenizer, out), out
+
+
+def _build(builder: Builder, tokenizer: Tokenizer | None, folder: Path) -> Corpus:
+    with store.staging(folder) as partial:
+        builder.build(partial, tokenizer)
+    return store.open_store(folder, tokenizer)
+
+
+@contextmanager
+def _writing(folder: Path, remedy: str) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:  # the readers have turned their own into UserError
+        raise RunError(f"Cannot write tokens to {folder}: {error.strerror or error}. {remedy}") from error
+
+
+def _show_warnings(corpus: Corpus, sources: list[Source], reporter: Reporter) -> None:
+    for message, digests in corpus.warnings.items():
+        concerned = set(digests)
+        names = _names([source for source in sources if source.digest in concerned])
+        reporter.warn(f"{names}: {message}" if digests else message)
+
+
+def _names(sources: list[Source]) -> str:
+    more = f" and {len(sources) - 1:,} more" if len(sources) > 1 else ""
+    return f"{sources[0].path}{more}" if sources else "One of the store's source files"
+
+
+def _width_hint(source: Source) -> list[object]:
+    """The part of a token file's name that bears on how its bytes are read."""
+    return [source.path.suffix, source.path.name in NANOGPT_FILES] if source.kind == "ids" else []
+
+
+def _key(*parts: object) -> str:
+    return hashlib.sha256(json.dumps(parts).encode()).hexdigest()[:20]

@@ -1,0 +1,153 @@
+"""The token store: a folder with the ids in one flat file, their tokenizer and a manifest."""
+
+import hashlib
+import json
+import os
+import shutil
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import numpy as np
+
+from ssmjax.data.tokenizers import Tokenizer, load_tokenizer
+from ssmjax.errors import UserError
+from ssmjax.files import write_atomically
+from ssmjax.reporting import Reporter
+
+FORMAT_VERSION = 1
+MANIFEST_FILE = "ssmjax_store.json"
+TOKENS_FILE = "tokens.bin"
+_LOCK_FILE = ".lock"
+_STAGING_FOLDER = ".partial"
+
+# Each message, with the digests of the files that it is about. Names are not kept, since files move.
+Warnings = dict[str, list[str]]
+
+
+@dataclass(frozen=True)
+class Corpus:
+    """Token ids, memory-mapped, in the narrowest unsigned type that holds the vocabulary."""
+
+    train: np.ndarray
+    validation: np.ndarray  # may be empty
+    tokenizer: Tokenizer
+    train_hash: str
+    validation_hash: str
+    warnings: Warnings = field(default_factory=dict)
+
+
+def is_store(folder: Path) -> bool:
+    return os.path.isfile(folder / MANIFEST_FILE)
+
+
+def may_write(folder: Path) -> bool:
+    """Whether `folder` is new, a store, or empty but for what an interrupted write left."""
+    if not folder.is_dir():
+        return not folder.exists()
+    names = {entry.name for entry in folder.iterdir()}
+    return is_store(folder) or _STAGING_FOLDER in names or names <= {_LOCK_FILE}
+
+
+def id_type(tokenizer: Tokenizer) -> np.dtype:
+    return np.min_scalar_type(tokenizer.vocabulary_size - 1).newbyteorder("<")
+
+
+def was_made_with(folder: Path, tokenizer: Tokenizer) -> bool:
+    try:
+        return (
+            json.loads((folder / MANIFEST_FILE).read_bytes())["tokenizer_fingerprint"]
+            == tokenizer.fingerprint
+        )
+    except (OSError, ValueError, LookupError, TypeError):
+        return False
+
+
+def open_store(folder: Path, tokenizer: Tokenizer | None = None) -> Corpus:
+    """Map a store, having checked its ids and its tokenizer (or the one given) against the manifest."""
+    try:
+        manifest = json.loads((folder / MANIFEST_FILE).read_bytes())
+        if manifest["format"] > FORMAT_VERSION:
+            raise UserError(f"The token store {folder} was written by a newer ssmjax. Upgrade to read it.")
+        tokenizer = tokenizer or load_tokenizer(folder)
+        corpus = _map(folder, tokenizer, manifest["train_tokens"], dict(manifest["warnings"]))
+        if any(manifest[key] != value for key, value in _facts(corpus).items()):
+            raise ValueError("its content does not match its hashes")
+    except (OSError, ValueError, LookupError, TypeError) as error:
+        raise UserError(
+            f"The token store {folder} is damaged ({error}). Run ssmjax prepare again."
+        ) from error
+    return corpus
+
+
+@contextmanager
+def locked(folder: Path, reporter: Reporter) -> Iterator[None]:
+    """Be the folder's only writer. The system frees the lock of a process that is killed."""
+    from filelock import FileLock, Timeout
+
+    folder.mkdir(parents=True, exist_ok=True)
+    lock = FileLock(folder / _LOCK_FILE)
+    try:
+        lock.acquire(blocking=False)
+    except Timeout:
+        reporter.note(f"Waiting for another process that is writing {folder}.")
+        lock.acquire()
+    try:
+        yield
+    finally:
+        lock.release()
+
+
+@contextmanager
+def staging(folder: Path) -> Iterator[Path]:
+    """An empty folder whose files replace the locked `folder`'s if all goes well, the manifest last."""
+    partial = folder / _STAGING_FOLDER
+    shutil.rmtree(partial, ignore_errors=True)
+    partial.mkdir()
+    try:
+        yield partial
+        for file in sorted(partial.iterdir(), key=lambda file: file.name == MANIFEST_FILE):
+            file.replace(folder / file.name)
+    finally:
+        shutil.rmtree(partial, ignore_errors=True)
+
+
+def append_tokens(folder: Path, blocks: Iterable[np.ndarray], tokenizer: Tokenizer) -> int:
+    """Add ids to the store being written, and return how many."""
+    count = 0
+    with (folder / TOKENS_FILE).open("ab") as file:
+        for block in blocks:
+            file.write(np.ascontiguousarray(block, id_type(tokenizer)).data)
+            count += len(block)
+    return count
+
+
+def map_tokens(folder: Path, tokenizer: Tokenizer) -> np.ndarray:
+    return np.memmap(folder / TOKENS_FILE, id_type(tokenizer), mode="r")
+
+
+def seal(folder: Path, tokenizer: Tokenizer, train_tokens: int, warnings: Warnings) -> None:
+    """Finish a store whose first `train_tokens` ids are for training and the rest for validation."""
+    tokenizer.save(folder)
+    facts = _facts(_map(folder, tokenizer, train_tokens, warnings))
+    manifest = {"format": FORMAT_VERSION, **facts, "warnings": warnings}
+    write_atomically(folder / MANIFEST_FILE, json.dumps(manifest, indent=2).encode())
+
+
+def _map(folder: Path, tokenizer: Tokenizer, train_tokens: int, warnings: Warnings) -> Corpus:
+    tokens = map_tokens(folder, tokenizer)
+    train, validation = tokens[:train_tokens], tokens[train_tokens:]
+    train_hash, validation_hash = (hashlib.sha256(ids.data).hexdigest() for ids in (train, validation))
+    return Corpus(train, validation, tokenizer, train_hash, validation_hash, warnings)
+
+
+def _facts(corpus: Corpus) -> dict[str, object]:
+    return {
+        "dtype": corpus.train.dtype.name,
+        "train_tokens": len(corpus.train),
+        "validation_tokens": len(corpus.validation),
+        "train_hash": corpus.train_hash,
+        "validation_hash": corpus.validation_hash,
+        "tokenizer_fingerprint": corpus.tokenizer.fingerprint,
+    }

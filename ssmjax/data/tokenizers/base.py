@@ -1,0 +1,108 @@
+"""What every tokenizer offers, and how one is stored."""
+
+import hashlib
+import json
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from ssmjax.errors import UserError
+from ssmjax.files import write_atomically
+from ssmjax.formats.text import normalise
+
+DESCRIPTION_FILE = "ssmjax_tokenizer.json"
+FORMAT_VERSION = 1
+MOST_IDS = 1 << 31  # ids travel as int32
+
+
+class Tokenizer(ABC):
+    name: str
+    vocabulary_size: int
+    end_of_text: int | None = None
+
+    def encode(self, text: str) -> np.ndarray:
+        """The int32 ids of `text`, which is first normalised as data files are."""
+        return self.encode_pieces([normalise(text)]).astype(np.int32)
+
+    def encode_pieces(self, pieces: Sequence[str | None]) -> np.ndarray:
+        """The ids of consecutive pieces of normalised text. None stands for the end-of-text token, if any."""
+        return self._encode("".join(filter(None, pieces)))
+
+    def decode(self, ids: ArrayLike) -> str:
+        return self._decode(np.asarray(ids, dtype=np.int64).reshape(-1))
+
+    def stream(self) -> "TextStream":
+        return TextStream(self)
+
+    def is_unfinished(self, ids: list[int], text: str) -> bool:
+        """Whether later ids could still change `text`, which is what `ids` decode to."""
+        return text.endswith("\ufffd")
+
+    @cached_property
+    def newline(self) -> int | None:
+        """The id of a line break, if it has one to itself."""
+        try:
+            ids = self.encode("\n")
+        except UserError:
+            return None
+        return int(ids[0]) if len(ids) == 1 and self.decode(ids) == "\n" else None
+
+    @property
+    def start_token(self) -> int:
+        """What an empty prompt starts from."""
+        return self.end_of_text if self.end_of_text is not None else self.newline or 0
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """A hash of the mapping between text and ids, whatever its name or origin."""
+        return hashlib.sha256(json.dumps(self._content(), sort_keys=True).encode()).hexdigest()
+
+    def save(self, folder: Path) -> None:
+        folder.mkdir(parents=True, exist_ok=True)
+        description = {"format": FORMAT_VERSION, "name": self.name, **self._content()}
+        write_atomically(folder / DESCRIPTION_FILE, json.dumps(description, indent=2).encode())
+
+    @abstractmethod
+    def byte_lengths(self) -> np.ndarray | None:
+        """The UTF-8 bytes that each id stands for (0 for special ones), or None where there is no text."""
+
+    @abstractmethod
+    def _encode(self, text: str) -> np.ndarray: ...
+
+    @abstractmethod
+    def _decode(self, ids: np.ndarray) -> str: ...
+
+    @abstractmethod
+    def _content(self) -> dict[str, Any]:
+        """What is saved and fingerprinted. Runs record the fingerprint, so this must never change."""
+
+
+class TextStream:
+    """Decodes ids as they arrive. The joined output equals one `decode` of them all."""
+
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self._tokenizer = tokenizer
+        self._shown: list[int] = []  # the ids last shown: a token's spacing can depend on the one before
+        self._held: list[int] = []
+
+    def push(self, ids: ArrayLike) -> str:
+        self._held += np.asarray(ids, dtype=np.int64).reshape(-1).tolist()
+        text = self._held_text()
+        if not text or self._tokenizer.is_unfinished(self._held, text):
+            return ""
+        self._shown, self._held = self._held, []
+        return text
+
+    def finish(self) -> str:
+        text = self._held_text()
+        self._shown, self._held = [], []
+        return text
+
+    def _held_text(self) -> str:
+        decode = self._tokenizer.decode
+        return decode(self._shown + self._held)[len(decode(self._shown)) :]

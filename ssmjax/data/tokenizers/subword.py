@@ -1,0 +1,143 @@
+"""Hugging Face tokenizers: any tokenizer.json, and byte-level BPE learned from the data."""
+
+import hashlib
+import json
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+
+from ssmjax.data.tokenizers.base import Tokenizer
+from ssmjax.errors import UserError
+from ssmjax.files import write_atomically
+
+DEFINITION_FILE = "tokenizer.json"
+END_OF_TEXT = "<|endoftext|>"
+SAMPLE_BYTES = 8_000_000  # the trainer holds its whole sample, at up to 100 times its size
+
+_END_SPELLING = re.compile(r"(?i)<.?end.?of.?(text|sentence).?>|</s>|<eos>|\[(eos|sep)\]")
+_BYTE_TOKEN = re.compile(r"<0x[0-9A-F]{2}>")
+_LONG_RUN = re.compile(r"(\S{64}|\s{64})")
+
+
+class SubwordTokenizer(Tokenizer):
+    def __init__(self, name: str, definition: str) -> None:
+        """`definition` is the text of a tokenizer.json."""
+        library = _library()
+        try:
+            self._inner = library.Tokenizer.from_str(definition)
+        except Exception as error:  # the library raises nothing narrower
+            raise UserError(
+                f"{name} is not a tokenizer ({error}). Give --tokenizer a tokenizer.json."
+            ) from error
+        # Each of these would lose text, add ids or make encoding random.
+        self._inner.no_truncation()
+        self._inner.no_padding()
+        if getattr(self._inner.model, "dropout", None):
+            self._inner.model.dropout = None
+        self._inner.encode_special_tokens = True  # a special token's spelling in the data stays text
+        self.name, self.definition = name, definition
+        self.vocabulary_size = max(self._inner.get_vocab().values(), default=0) + 1
+        self._added = dict(sorted(self._inner.get_added_tokens_decoder().items()))
+        ends = (index for index, token in self._added.items() if _END_SPELLING.fullmatch(token.content))
+        self.end_of_text = next(ends, None)
+
+    @classmethod
+    def learn(cls, size: int, texts: Iterable[str]) -> "SubwordTokenizer":
+        """Byte-level BPE of at most `size` ids, one of which ends a text."""
+        library = _library()
+        inner = library.Tokenizer(library.models.BPE())
+        inner.pre_tokenizer = library.pre_tokenizers.ByteLevel(add_prefix_space=False)
+        inner.decoder = library.decoders.ByteLevel()
+        trainer = library.trainers.BpeTrainer(
+            vocab_size=size,
+            min_frequency=2,
+            special_tokens=[END_OF_TEXT],
+            initial_alphabet=library.pre_tokenizers.ByteLevel.alphabet(),
+            show_progress=False,
+        )
+        inner.train_from_iterator(_break_long_runs(texts), trainer)
+        return cls(f"bpe:{size}", inner.to_str())
+
+    def encode_pieces(self, pieces: Sequence[str | None]) -> np.ndarray:
+        texts = [piece for piece in pieces if piece is not None]
+        try:
+            encodings = iter(self._inner.encode_batch_fast(texts, add_special_tokens=False))
+        except Exception as error:
+            raise UserError(
+                f"{self.name} cannot encode this text ({error}). Choose another --tokenizer."
+            ) from error
+        ending = [] if self.end_of_text is None else [self.end_of_text]
+        ids: list[int] = []
+        for piece in pieces:
+            ids += ending if piece is None else next(encodings).ids
+        return np.array(ids, np.int32)
+
+    def is_unfinished(self, ids: list[int], text: str) -> bool:
+        # One invalid byte turns a whole run of byte tokens into U+FFFD, so wait for the run to end.
+        in_run = _BYTE_TOKEN.fullmatch(self._inner.id_to_token(ids[-1]) or "")
+        return bool(in_run) or super().is_unfinished(ids, text)
+
+    def byte_lengths(self) -> np.ndarray:
+        lengths = np.zeros(self.vocabulary_size, np.int32)
+        byte_level = '"ByteLevel"' in json.dumps(json.loads(self.definition).get("decoder"))
+        for token, index in self._inner.get_vocab().items():
+            if index in self._added:
+                lengths[index] = 0 if self._added[index].special else len(token.encode())
+            elif byte_level:
+                lengths[index] = len(token)  # such vocabularies spell each byte as one character
+            elif _BYTE_TOKEN.fullmatch(token):
+                lengths[index] = 1
+            else:  # measured after another token, since a text's first loses its leading space
+                lengths[index] = len(self.decode([index, index]).encode()) - len(
+                    self.decode([index]).encode()
+                )
+        return lengths
+
+    def save(self, folder: Path) -> None:
+        super().save(folder)
+        write_atomically(folder / DEFINITION_FILE, self.definition.encode())
+
+    def _encode(self, text: str) -> np.ndarray:
+        return self.encode_pieces([text])
+
+    def _decode(self, ids: np.ndarray) -> str:
+        return self._inner.decode(ids.tolist(), skip_special_tokens=False)
+
+    def _content(self) -> dict[str, Any]:
+        canonical = json.dumps(json.loads(self.definition), sort_keys=True)
+        digest = hashlib.sha256(canonical.encode()).hexdigest()
+        return {"kind": "subword", "definition_hash": digest, "end_of_text": self.end_of_text}
+
+
+def download_definition(repository: str) -> Path:
+    from huggingface_hub import hf_hub_download
+
+    try:
+        return Path(hf_hub_download(repository, DEFINITION_FILE))
+    except Exception as error:  # which errors the network raises depends on the hub client's version
+        raise UserError(
+            f"{repository} is not a local path, and its {DEFINITION_FILE} did not come from the hub "
+            f"({type(error).__name__}). Check the name, your connection and, for a gated model, HF_TOKEN."
+        ) from error
+
+
+def _break_long_runs(texts: Iterable[str]) -> Iterator[str]:
+    """The trainer rescans a word at every merge inside it, so an endless word would take for ever."""
+    for text in texts:
+        yield from filter(None, _LONG_RUN.split(text))
+
+
+def _library() -> ModuleType:
+    import tokenizers
+
+    if not hasattr(
+        tokenizers, "trainers"
+    ):  # version 1.0 has another interface, and cannot learn a vocabulary
+        raise UserError(
+            f"tokenizers {tokenizers.__version__} is not supported. Run: pip install 'tokenizers<1'"
+        )
+    return tokenizers
