@@ -97,7 +97,7 @@ def _fit(part: str, slots: Any, shared: dict[str, int], base: Path) -> Arrays:
         )
     lengths, arrays = dict(shared), {}
     for (name, axes), slot in zip(layout.items(), slots, strict=False):
-        with nx.naming(name):
+        with nx.naming(f"tensor {name}"):
             saved = nx.to_array(slot)
             is_vector = " " not in axes and all(length == 1 for length in saved.shape[:-1])
             arrays[name] = saved.reshape(-1) if is_vector else saved
@@ -147,12 +147,12 @@ def _summarize(term: Any) -> str:
 
 def _float32(name: str, array: np.ndarray) -> np.ndarray:
     if array.dtype.kind == "c":
-        raise UserError(f"{name}: Expected real numbers, but found complex ones. Save it as :f32.")
+        raise UserError(f"tensor {name}: Expected real numbers, but found complex ones. Save it as :f32.")
     with np.errstate(all="ignore"):  # An overflow gives an infinity, which is reported below.
         values = array.astype(np.float32, order="C")
     if not np.isfinite(values).all():
         raise UserError(
-            f"{name}: Expected finite numbers, but found NaN or infinity. "
+            f"tensor {name}: Expected finite numbers, but found NaN or infinity. "
             "Use a checkpoint from before the training diverged."
         )
     return values

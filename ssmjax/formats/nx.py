@@ -129,13 +129,17 @@ def _deserialize(index: Any, buffers: memoryview, big_endian: bool) -> Any:
 def to_array(term: Any) -> np.ndarray:
     """A tensor's values, viewing its bytes where it can. As in Nx, a plain number is a scalar tensor."""
     match term:
-        case int() | float() if not abs(term) >= 2**63:
+        case int() | float() if abs(term) < 2**63:
             return np.asarray(term)
         case {"data": {"state": memoryview() as data}, "type": (str(kind), int(bits)), "shape": tuple(shape)}:
             if term.get("vectorized_axes"):
                 raise UserError("The tensor is vectorized. Apply Nx.devectorize before saving it.")
             array = _values(data, kind, bits, shape)
-            return array.byteswap() if term.get("big_endian") is True else array
+            if term.get("big_endian") is True:
+                # Swapped as plain words, so that nothing depends on each type's own support for it.
+                words = array.reshape(-1).view(f"u{array.real.itemsize}")
+                return words.byteswap().view(array.dtype).reshape(shape)
+            return array
         case {"data": {"__struct__": str(backend)}, "shape": _} if backend != _HOST_BACKEND:
             raise UserError(
                 "The tensor was saved without Nx.backend_copy, so the file holds only device references and "
