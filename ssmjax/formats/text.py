@@ -40,14 +40,19 @@ def evident_encoding(head: bytes, encoding: str) -> str | None:
             return name
     if encoding != "auto":
         try:
-            "".encode(encoding)
+            "a".encode(
+                encoding, errors="replace"
+            )  # unlike a lookup, this refuses codecs that are not for text
         except (LookupError, ValueError):
             raise UserError(
                 f"Unknown encoding {encoding!r}. Try --set data.encoding=cp1252 or utf-8."
             ) from None
-        return encoding
+        name = codecs.lookup(encoding).name
+        if name not in ("utf-16", "utf-32"):
+            return name
+        return f"{name}-be" if head.startswith(b"\0") else f"{name}-le"
     even, odd = head[0::2].count(0), head[1::2].count(0)
-    if abs(even - odd) > len(head) / 32 and min(even, odd) <= max(even, odd) / 8:
+    if abs(even - odd) > 3 + len(head) / 32 and min(even, odd) <= max(even, odd) / 8:
         return "utf-16-be" if even > odd else "utf-16-le"
     return None
 
@@ -122,7 +127,9 @@ def _normalised(texts: Iterable[str]) -> Iterator[str]:
 
 def _may_join(before: str, character: str) -> bool:
     korean_vowel_or_final = "\u1161" <= character <= "\u11c2"
-    return before == "\r" or korean_vowel_or_final or unicodedata.category(character).startswith("M")
+    if before in "\r\ufeff" or character == "\ufeff":
+        return True
+    return korean_vowel_or_final or unicodedata.category(character).startswith("M")
 
 
 def cut_into_pieces(texts: Iterable[str]) -> Iterator[str]:

@@ -24,13 +24,9 @@ def read_ids(path: Path, token_bits: int | None) -> np.ndarray:
         head = content[:4096].tobytes()
         if head.startswith(NUMPY_MAGIC):
             return _read_numpy(path)
-        bits = SUFFIX_BITS.get(path.suffix.lower()) or token_bits or _evident_bits(path, content)
         if nx.looks_like_nx(head):
-            try:
-                return nx.read_dataset(path)
-            except UserError:
-                if bits is None:  # otherwise these are raw ids that happen to begin as an Erlang term does
-                    raise
+            return nx.read_dataset(path)
+    bits = SUFFIX_BITS.get(path.suffix.lower()) or token_bits or _evident_bits(path, content)
     if bits is None:
         raise UserError(
             f"{path} has no header, and the width of its ids is unclear. "

@@ -38,12 +38,24 @@ class SubwordTokenizer(Tokenizer):
         self._inner.no_padding()
         if getattr(self._inner.model, "dropout", None):
             self._inner.model.dropout = None
-        self._inner.encode_special_tokens = True  # a special token's spelling in the data stays text
         self.name, self.definition = name, definition
         self.vocabulary_size = max(self._inner.get_vocab().values(), default=0) + 1
         self._added = dict(sorted(self._inner.get_added_tokens_decoder().items()))
         ends = (index for index, token in self._added.items() if _END_SPELLING.fullmatch(token.content))
         self.end_of_text = next(ends, None)
+        self._keep_special_spellings_as_text(library)
+
+    def _keep_special_spellings_as_text(self, library: ModuleType) -> None:
+        self._inner.encode_special_tokens = True
+        specials = [token.content for token in self._added.values() if token.special]
+        if specials and isinstance(self._inner.model, library.models.Unigram):
+            # Such a model finds them in its own vocabulary too, unless their first character is split off.
+            starts = "|".join(f"{re.escape(text[0])}(?={re.escape(text[1:])})" for text in specials)
+            steps = [
+                self._inner.pre_tokenizer,
+                library.pre_tokenizers.Split(library.Regex(starts), "isolated"),
+            ]
+            self._inner.pre_tokenizer = library.pre_tokenizers.Sequence([s for s in steps if s is not None])
 
     @classmethod
     def learn(cls, size: int, texts: Iterable[str]) -> "SubwordTokenizer":
