@@ -1,0 +1,89 @@
+import json
+import tracemalloc
+
+import pytest
+
+from ssmjax.errors import UserError
+from ssmjax.formats import records
+from ssmjax.formats.streams import Listener
+
+TEXTS = ["one\u2028line", "café\n\u0303", "", "x\x85y"]
+RECORDS = [{"id": index, "text": text} for index, text in enumerate(TEXTS)]
+LINES = [json.dumps(record, ensure_ascii=False) for record in RECORDS]
+
+
+def read(folder, content, field="text"):
+    path = folder / "data.jsonl"
+    path.write_bytes(content if isinstance(content, bytes) else content.encode())
+    return list(records.read_json(path, field, "auto", Listener()))
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        pytest.param("\ufeff" + "\n\n".join(LINES) + "\n \n", id="mark and blank lines"),
+        pytest.param("\r\n".join(LINES).encode("utf-16"), id="utf-16 and crlf"),
+        pytest.param(json.dumps(RECORDS), id="array"),
+        pytest.param("\n".join(json.dumps(record, indent=2) for record in RECORDS), id="indented"),
+    ],
+)
+def test_ordinary_layouts_give_the_same_documents(tmp_path, content):
+    assert read(tmp_path, content) == TEXTS
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ('{"text": null}', "'text' is null"),
+        ('{"text": ["a"]}', "'text' is of type list"),
+        ('{"body": "a"}', "no field 'text' .*'body'.*data.field"),
+        ('{"text": "cut sh', "not valid JSON"),
+        ("17", "expected an object"),
+        pytest.param('{"a":' * 100_000, "too deeply nested", id="nested"),
+    ],
+)
+def test_a_bad_record_is_reported_with_its_line(tmp_path, line, message):
+    with pytest.raises(UserError, match=f"data.jsonl, line 3: {message}"):
+        read(tmp_path, f"{LINES[0]}\n\n{line}\n{LINES[1]}\n")
+
+
+def test_a_large_file_streams_and_its_lines_are_still_counted(tmp_path):
+    path = tmp_path / "data.jsonl"
+    path.write_text((json.dumps({"body": "word " * 400}) + "\n") * 10_000 + "{")
+    count = 0
+    tracemalloc.start()
+    try:
+        with pytest.raises(UserError, match="line 10001:"):
+            for document in records.read_json(path, "body", "auto", Listener()):
+                count += document == "word " * 400
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert count == 10_000
+    assert peak < path.stat().st_size / 2
+
+
+def test_a_record_past_the_limit_is_refused(tmp_path, monkeypatch):
+    content = json.dumps({"text": "a" * 3_000_000})
+    assert read(tmp_path, content) == ["a" * 3_000_000]
+    monkeypatch.setattr(records, "RECORD_CHARACTERS", 1_000_000)
+    with pytest.raises(UserError, match="no record ends within 1,000,000"):
+        read(tmp_path, content)
+
+
+def test_parquet(tmp_path):
+    parquet = pytest.importorskip("pyarrow.parquet")
+    import pyarrow
+
+    path = tmp_path / "data.parquet"
+    parquet.write_table(
+        pyarrow.table({"text": TEXTS, "title": ["a", "b", None, "d"]}), path, row_group_size=3
+    )
+    assert list(records.read_parquet(path, "text", Listener())) == TEXTS
+    with pytest.raises(UserError, match="row 3: 'title' is null"):
+        list(records.read_parquet(path, "title", Listener()))
+    with pytest.raises(UserError, match="it has 'text', 'title'"):
+        list(records.read_parquet(path, "body", Listener()))
+    path.write_bytes(path.read_bytes()[:-20])
+    with pytest.raises(UserError, match="as Parquet"):
+        list(records.read_parquet(path, "text", Listener()))
