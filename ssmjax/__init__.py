@@ -1,1 +1,44 @@
-"""Train small state-space language models with JAX."""
+"""Train small state-space language models with JAX.
+
+The names in `__all__` are the public API; every module is private. They load on first use, so importing
+this package neither starts JAX nor changes anything about the process.
+"""
+
+import importlib
+from typing import Any
+
+_HOMES = {
+    "train": "training.trainer",
+    "resume": "training.trainer",
+    "Summary": "training.trainer",
+    "evaluate": "training.evaluator",
+    "prepare": "data.preparation",
+    "describe": "training.description",
+    "load": "inference.trained",
+    "TrainedModel": "inference.trained",
+    "import_nx": "convert.transfer",
+    "export": "convert.transfer",
+    "list_recipes": "recipes",
+    "read_metrics": "runs.logs",
+    "tune_process": "hardware.process",
+    "Reporter": "reporting",
+    "UserError": "errors",
+    "RunError": "errors",
+    # For objectives and models of your own.
+    "Objective": "training.objectives.contract",
+    "LanguageModel": "models.contract",
+    "Parameter": "models.parameters",
+    "mean": "ops.losses",
+    "cross_entropy": "ops.losses",
+}
+__all__ = list(_HOMES)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'ssmjax' has no attribute {name!r}")
+    return getattr(importlib.import_module(f"ssmjax.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

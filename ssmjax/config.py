@@ -52,6 +52,7 @@ class StageSettings:
     name: str
     objective: dict[str, Any] = field(default_factory=lambda: {"name": "next_token"})
     train: tuple[str, ...] = ()  # none: every part that the objective uses
+    freeze: tuple[str, ...] = ()  # parts to leave out of those
     steps: Count = 1000
     batch_size: Count = 16
     accumulation: Count = 1

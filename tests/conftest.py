@@ -2,6 +2,7 @@ import os
 import shutil
 import tempfile
 
+import pytest
 from hypothesis import settings
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=50, database=None)
@@ -9,7 +10,39 @@ settings.load_profile("seeded")
 
 
 def pytest_configure(config):
-    """Keep the tests, and the processes they start, out of the user's caches."""
+    """Keep the tests, and the processes they start, out of the user's caches. They share compiled programs."""
+    if hasattr(config, "workerinput"):
+        return
     cache = tempfile.mkdtemp(prefix="ssmjax-tests-")
     os.environ["SSMJAX_CACHE"] = cache
+    os.environ["JAX_COMPILATION_CACHE_DIR"] = os.path.join(cache, "compiled")
+    os.environ["JAX_COMPILATION_CACHE_MAX_SIZE"] = str(2**30)
+    os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0.2"
+    os.environ.setdefault("JAX_PLATFORMS", "cpu")
     config.add_cleanup(lambda: shutil.rmtree(cache, ignore_errors=True))
+
+
+@pytest.fixture(scope="session")
+def corpus(tmp_path_factory):
+    from tests.support import story
+
+    path = tmp_path_factory.mktemp("corpus") / "story.txt"
+    path.write_text(story(3000))
+    return path
+
+
+@pytest.fixture
+def cli(capsys):
+    """Runs a command in this process, checks its exit status, and returns what it printed."""
+    from ssmjax.cli.main import run
+
+    def call(*arguments, status=0):
+        capsys.readouterr()
+        actual = run([str(argument) for argument in arguments])
+        printed = capsys.readouterr()
+        assert actual == status, printed.err
+        if status == 2:
+            assert printed.err.splitlines()[-1].startswith("error: ")
+        return printed
+
+    return call

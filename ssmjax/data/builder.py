@@ -115,9 +115,7 @@ class Builder:
             else:
                 yield from self._encoded_ids(list(group), tokenizer, advance)
 
-    def _encoded_ids(
-        self, sources: list[Source], tokenizer: Tokenizer, advance: Advance
-    ) -> Iterator[np.ndarray]:
+    def _encoded_ids(self, sources: list[Source], tokenizer: Tokenizer, advance: Advance) -> Iterator[np.ndarray]:
         lacks_newline = isinstance(tokenizer, CharacterTokenizer) and tokenizer.newline is None
         separator = "" if tokenizer.end_of_text is not None or lacks_newline else "\n"
         characters = changed = 0
@@ -137,16 +135,12 @@ class Builder:
         """JAX does not fail on an id outside its table, so every one is checked here."""
         ids = read_ids(source.path, self.settings.token_bits)
         if tokenizer.name == "byte" and ids.itemsize > 1:
-            self._warn(
-                "its ids are taken to be bytes. If they are not, name their --tokenizer, or ids:N.", source
-            )
+            self._warn("its ids are taken to be bytes. If they are not, name their --tokenizer, or ids:N.", source)
         for start in range(0, ids.size, _BLOCK_IDS):
             block = ids.flat[start : start + _BLOCK_IDS]
             outside = np.flatnonzero((block < 0) | (block >= tokenizer.vocabulary_size))
             if len(outside):
-                wider = (
-                    f"Name the --tokenizer that made the file, or use --tokenizer ids:{int(ids.max()) + 1}."
-                )
+                wider = f"Name the --tokenizer that made the file, or use --tokenizer ids:{int(ids.max()) + 1}."
                 raise UserError(
                     f"{source.path} has id {block[outside[0]]} at position {start + outside[0]:,}, but the "
                     f"{tokenizer.name} tokenizer's ids run from 0 to {tokenizer.vocabulary_size - 1}. "

@@ -44,9 +44,7 @@ def _load(
     if tokenizer is None and not is_learned(settings.tokenizer):
         tokenizer = named_tokenizer(settings.tokenizer)
     builder = Builder(*_choose_sources(settings, reporter), settings, reporter)
-    corpus, folder = (
-        _through_cache(builder, tokenizer) if out is None else _into_folder(builder, tokenizer, out)
-    )
+    corpus, folder = _through_cache(builder, tokenizer) if out is None else _into_folder(builder, tokenizer, out)
     _show_warnings(corpus, builder.train + builder.validation, reporter)
     return corpus, folder
 
@@ -55,15 +53,11 @@ def _named_store(settings: DataSettings) -> Path | None:
     paths = [Path(os.path.expanduser(path)) for path in settings.paths + settings.validation_paths]
     folder = next(filter(store.is_store, paths), None)
     if folder and (len(paths) > 1 or settings.validation_paths):
-        raise UserError(
-            f"The token store {folder} has its own split. Give it as the only --data, with no --val-data."
-        )
+        raise UserError(f"The token store {folder} has its own split. Give it as the only --data, with no --val-data.")
     return folder
 
 
-def _open_named(
-    folder: Path, settings: DataSettings, tokenizer: Tokenizer | None, reporter: Reporter
-) -> Corpus:
+def _open_named(folder: Path, settings: DataSettings, tokenizer: Tokenizer | None, reporter: Reporter) -> Corpus:
     corpus = store.open_store(folder)
     own = corpus.tokenizer
     if tokenizer is not None and tokenizer.fingerprint != own.fingerprint:
@@ -76,9 +70,7 @@ def _open_named(
         own.name,
         own.name.split(":")[0],
     ):
-        reporter.warn(
-            f"The token store {folder} keeps its tokenizer, {own.name}, in place of {settings.tokenizer}."
-        )
+        reporter.warn(f"The token store {folder} keeps its tokenizer, {own.name}, in place of {settings.tokenizer}.")
     _show_warnings(corpus, [], reporter)
     return corpus
 
@@ -101,9 +93,7 @@ def _choose_sources(settings: DataSettings, reporter: Reporter) -> tuple[list[So
     held_out = {source.digest for source in validation}
     if shared := [source for source in train if source.digest in held_out]:
         others = [source for source in train if source.digest not in held_out]
-        outcome = (
-            "It is left out of training." if others else "Validation loss will only show what was memorised."
-        )
+        outcome = "It is left out of training." if others else "Validation loss will only show what was memorised."
         reporter.warn(f"{_names(shared)}: named as both training and validation data. {outcome}")
         train = others or train
     return train, validation

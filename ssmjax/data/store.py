@@ -56,10 +56,7 @@ def id_type(tokenizer: Tokenizer) -> np.dtype:
 
 def was_made_with(folder: Path, tokenizer: Tokenizer) -> bool:
     try:
-        return (
-            json.loads((folder / MANIFEST_FILE).read_bytes())["tokenizer_fingerprint"]
-            == tokenizer.fingerprint
-        )
+        return json.loads((folder / MANIFEST_FILE).read_bytes())["tokenizer_fingerprint"] == tokenizer.fingerprint
     except (OSError, ValueError, LookupError, TypeError):
         return False
 
@@ -75,9 +72,7 @@ def open_store(folder: Path, tokenizer: Tokenizer | None = None) -> Corpus:
         if any(manifest[key] != value for key, value in _facts(corpus).items()):
             raise ValueError("its content does not match its hashes")
     except (OSError, ValueError, LookupError, TypeError) as error:
-        raise UserError(
-            f"The token store {folder} is damaged ({error}). Run ssmjax prepare again."
-        ) from error
+        raise UserError(f"The token store {folder} is damaged ({error}). Run ssmjax prepare again.") from error
     return corpus
 
 

@@ -32,9 +32,7 @@ _TYPES: dict[tuple[str, int], np.dtype] = {
 # "nx", the version, the byte order and the length of a term that indexes the buffers after it.
 _SERIALIZED = re.compile(rb"nx\x01([\x00\x01])(.{8})(?=\x83)", re.DOTALL)
 # A tuple, map or list, and in it one of the atoms that come before a tensor's bytes, with its tag and length.
-_TENSOR_AHEAD = re.compile(
-    rb"[hitl].*?([dv]\x00|[sw])(\x05state|\x0a__struct__|\x06tensor|\x06params)", re.DOTALL
-)
+_TENSOR_AHEAD = re.compile(rb"[hitl].*?([dv]\x00|[sw])(\x05state|\x0a__struct__|\x06tensor|\x06params)", re.DOTALL)
 
 
 def looks_like_nx(head: bytes) -> bool:
@@ -115,9 +113,7 @@ def _deserialize(index: Any, buffers: memoryview, big_endian: bool) -> Any:
                 return tuple(map(rebuild, items))
             case ("container", dict(fields)):
                 return {key: rebuild(value) for key, value in fields.items()}
-            case (str(module), list(pairs), _) if all(
-                type(pair) is tuple and len(pair) == 2 for pair in pairs
-            ):
+            case (str(module), list(pairs), _) if all(type(pair) is tuple and len(pair) == 2 for pair in pairs):
                 if module == "Elixir.Nx.Container.Tuple":
                     return tuple(rebuild(value) for _, value in pairs)
                 return {key: rebuild(value) for key, value in pairs if isinstance(key, str)}

@@ -51,9 +51,7 @@ def _json_values(path: Path, texts: Iterator[str]) -> Iterator[tuple[int, object
             text = next(texts, None)
             buffer, position, counted, exhausted = buffer[position:] + (text or ""), 0, 0, text is None
         except (RecursionError, ValueError):
-            raise UserError(
-                f"{path}, line {line}: too deeply nested, or a number too long. Remove it."
-            ) from None
+            raise UserError(f"{path}, line {line}: too deeply nested, or a number too long. Remove it.") from None
         else:
             yield line, value
 
@@ -87,6 +85,4 @@ def _require_text(place: str, field: str, value: object) -> str:
     if isinstance(value, str):
         return value
     found = "null" if value is None else f"of type {type(value).__name__}"
-    raise UserError(
-        f"{place}: {field!r} is {found}, not text. Fix or remove the record, or use --set data.field=NAME."
-    )
+    raise UserError(f"{place}: {field!r} is {found}, not text. Fix or remove the record, or use --set data.field=NAME.")

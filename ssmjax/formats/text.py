@@ -14,12 +14,8 @@ PIECE_CHARACTERS = 1 << 16
 HEAD_BYTES = 1 << 13
 
 # UTF-32 comes first because its little-endian mark begins with UTF-16's.
-_MARKS = {
-    name: "\ufeff".encode(name) for name in ("utf-32-le", "utf-32-be", "utf-16-le", "utf-16-be", "utf-8")
-}
-_CONTROL = re.compile(
-    "[\x00-\x06\x0e-\x19\x1c-\x1f]"
-)  # not those that terminals and old editors leave in text
+_MARKS = {name: "\ufeff".encode(name) for name in ("utf-32-le", "utf-32-be", "utf-16-le", "utf-16-be", "utf-8")}
+_CONTROL = re.compile("[\x00-\x06\x0e-\x19\x1c-\x1f]")  # not those that terminals and old editors leave in text
 _SURROGATE = re.compile("[\ud800-\udfff]")
 _WESTERN_UTF8 = re.compile(rb"[\xc2\xc3][\x80-\xbf]|\xe2\x80[\x80-\xbf]")
 _HIGH_RUN = re.compile(rb"([\x80-\xff])(?!\1)[\x80-\xff]{3,}")
@@ -40,13 +36,9 @@ def evident_encoding(head: bytes, encoding: str) -> str | None:
             return name
     if encoding != "auto":
         try:
-            "a".encode(
-                encoding, errors="replace"
-            )  # unlike a lookup, this refuses codecs that are not for text
+            "a".encode(encoding, errors="replace")  # unlike a lookup, this refuses codecs that are not for text
         except (LookupError, ValueError):
-            raise UserError(
-                f"Unknown encoding {encoding!r}. Try --set data.encoding=cp1252 or utf-8."
-            ) from None
+            raise UserError(f"Unknown encoding {encoding!r}. Try --set data.encoding=cp1252 or utf-8.") from None
         name = codecs.lookup(encoding).name
         if name not in ("utf-16", "utf-32"):
             return name
@@ -80,9 +72,7 @@ def decode_file(path: Path, encoding: str, listener: Listener) -> Iterator[str]:
             except UnicodeDecodeError as error:
                 if not undecided or not error.object[: error.start].isascii():
                     raise
-                listener.warn(
-                    "not UTF-8, so read as Windows-1252. If that is wrong, add --set data.encoding=NAME."
-                )
+                listener.warn("not UTF-8, so read as Windows-1252. If that is wrong, add --set data.encoding=NAME.")
                 name, block = "cp1252", error.object
                 decoder = codecs.getincrementaldecoder(name)()
                 text = decoder.decode(block)

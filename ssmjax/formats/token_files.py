@@ -45,9 +45,7 @@ def _read_numpy(path: Path) -> np.ndarray:
         array = np.load(path, mmap_mode="r", allow_pickle=False)
     except (ValueError, SyntaxError, TokenError) as error:
         cause = str(error).partition("\n")[0].rstrip(".")
-        raise UserError(
-            f"Cannot read {path} ({cause}). Save an array of integers with numpy.save."
-        ) from error
+        raise UserError(f"Cannot read {path} ({cause}). Save an array of integers with numpy.save.") from error
     if array.dtype.kind not in "iu":
         raise UserError(f"{path} holds {array.dtype} values, but token ids are integers. Save it as uint32.")
     return array

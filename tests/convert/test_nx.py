@@ -98,9 +98,7 @@ def test_an_adapter_is_no_manifold_even_when_the_width_equals_the_vocabulary(edi
 
 @pytest.mark.parametrize("part", ["manifold", "latent", "adapter"])
 def test_a_file_from_another_model_names_both_files(part):
-    with pytest.raises(
-        UserError, match=rf"channel_valve.{NAMES[part]}.*16.*scalar_valve.phase2.*found \[.*24"
-    ):
+    with pytest.raises(UserError, match=rf"channel_valve.{NAMES[part]}.*16.*scalar_valve.phase2.*found \[.*24"):
         read_parts(files(**{part: files("channel_valve")[part]}))
 
 
@@ -148,9 +146,7 @@ def test_what_the_notebook_would_broadcast_is_expanded(edited):
     assert (parts.sizes["valve"], parts.params["latent"]["vw"].shape) == ("channel", (16, 16))
 
 
-@pytest.mark.parametrize(
-    ("saved", "step"), [(nx.from_array(np.asarray(7)), 7), (7.0, 7), ("nil", None), (-1, None)]
-)
+@pytest.mark.parametrize(("saved", "step"), [(nx.from_array(np.asarray(7)), 7), (7.0, 7), ("nil", None), (-1, None)])
 def test_a_step_is_kept_only_when_it_is_a_count(tmp_path, saved, step):
     path = tmp_path / "base.bin"
     path.write_bytes(erlang.encode({"params": nx.load(files()["base"]), "step": saved}))

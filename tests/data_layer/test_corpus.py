@@ -178,9 +178,7 @@ def test_an_nx_dataset(name):
 def test_the_same_file_for_training_and_validation_is_reported():
     write("a.txt", prose(1000))
     assert "a.txt: named as both" in load("a.txt", validation_paths=("a.txt",))[1].warnings[0]
-    corpus, reporter = load(
-        "a.txt", write("b.txt", "other"), validation_paths=(shutil.copy("a.txt", "c.txt"),)
-    )
+    corpus, reporter = load("a.txt", write("b.txt", "other"), validation_paths=(shutil.copy("a.txt", "c.txt"),))
     assert "left out of training" in reporter.warnings[0]
     assert corpus.tokenizer.decode(corpus.train) == "other"
 
@@ -188,10 +186,7 @@ def test_the_same_file_for_training_and_validation_is_reported():
 def test_a_validation_excerpt_of_the_training_text_is_reported():
     text = prose(100_000)
     write("b.txt", text[33_333:43_333] + prose(10_000, seed=1))
-    assert (
-        "About 49% of the validation"
-        in load(write("a.txt", text), validation_paths=("b.txt",))[1].warnings[0]
-    )
+    assert "About 49% of the validation" in load(write("a.txt", text), validation_paths=("b.txt",))[1].warnings[0]
 
 
 @pytest.mark.parametrize("tail", ["", " qqqqqqqqqqqqqqqq" * 500], ids=["even", "few tokens in a long tail"])

@@ -23,9 +23,7 @@ def llama_like():
     inner.add_special_tokens(["<unk>", "</s>"])
     inner.pre_tokenizer = library.pre_tokenizers.Metaspace()
     steps = library.decoders
-    inner.decoder = steps.Sequence(
-        [steps.Replace("▁", " "), steps.ByteFallback(), steps.Fuse(), steps.Strip(" ", 1)]
-    )
+    inner.decoder = steps.Sequence([steps.Replace("▁", " "), steps.ByteFallback(), steps.Fuse(), steps.Strip(" ", 1)])
     inner.enable_truncation(4)
     inner.enable_padding(length=4)
     return SubwordTokenizer("llama-like", inner.to_str())
@@ -157,9 +155,7 @@ def test_version_1_stays_readable_with_the_same_fingerprint(tmp_path):
 
 @only("bpe")
 def test_the_fingerprint_follows_the_content_alone(tokenizer, tmp_path):
-    (tmp_path / "tokenizer.json").write_text(
-        json.dumps(json.loads(tokenizer.definition), indent=4), "utf-8-sig"
-    )
+    (tmp_path / "tokenizer.json").write_text(json.dumps(json.loads(tokenizer.definition), indent=4), "utf-8-sig")
     assert named_tokenizer(str(tmp_path)).fingerprint == tokenizer.fingerprint
     assert SubwordTokenizer.learn(300, [SAMPLE]).fingerprint == tokenizer.fingerprint
     assert SubwordTokenizer.learn(300, [SAMPLE.upper()]).fingerprint != tokenizer.fingerprint
@@ -197,6 +193,4 @@ def test_gpt2_from_the_hub():
     assert tokenizer.encode("Hello world").tolist() == [15496, 995]
     assert (tokenizer.vocabulary_size, tokenizer.end_of_text) == (50257, 50256)
     long = (SAMPLE + "\n\n    indented  text\n") * 150
-    np.testing.assert_array_equal(
-        tokenizer.encode_pieces(list(cut_into_pieces([long]))), tokenizer.encode(long)
-    )
+    np.testing.assert_array_equal(tokenizer.encode_pieces(list(cut_into_pieces([long]))), tokenizer.encode(long))

@@ -42,9 +42,7 @@ def test_token_files_and_text_are_not_mistaken_for_nx():
     assert not any(map(nx.looks_like_nx, heads))
 
 
-@pytest.mark.parametrize(
-    "name", ["scalar_valve/dataset", "as_saved/dataset_u8", "as_saved/dataset_s64_named"]
-)
+@pytest.mark.parametrize("name", ["scalar_valve/dataset", "as_saved/dataset_u8", "as_saved/dataset_s64_named"])
 def test_the_dataset_reads_the_same_however_it_was_saved(name):
     text = (
         "use 41,000 steps are expensive, and nobody wants to pay for them twice!\n"

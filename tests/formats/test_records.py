@@ -76,9 +76,7 @@ def test_parquet(tmp_path):
     import pyarrow
 
     path = tmp_path / "data.parquet"
-    parquet.write_table(
-        pyarrow.table({"text": TEXTS, "title": ["a", "b", None, "d"]}), path, row_group_size=3
-    )
+    parquet.write_table(pyarrow.table({"text": TEXTS, "title": ["a", "b", None, "d"]}), path, row_group_size=3)
     assert list(records.read_parquet(path, "text", Listener())) == TEXTS
     with pytest.raises(UserError, match="row 3: 'title' is null"):
         list(records.read_parquet(path, "title", Listener()))

@@ -34,9 +34,7 @@ def named_tokenizer(name: str) -> Tokenizer:
     if name.partition(":")[0] == "ids":
         return IdTokenizer(_size(name, 1, MOST_IDS))
     if is_learned(name):
-        raise UserError(
-            f"The {name} tokenizer is made from data. Give --tokenizer a saved one's folder instead."
-        )
+        raise UserError(f"The {name} tokenizer is made from data. Give --tokenizer a saved one's folder instead.")
     path = Path(os.path.expanduser(name))
     repository = "openai-community/gpt2" if name == "gpt2" else name
     if os.path.isfile(path / DESCRIPTION_FILE):
@@ -48,9 +46,7 @@ def named_tokenizer(name: str) -> Tokenizer:
     elif not os.path.isfile(path) and not path.suffix and len(path.parts) < 2:
         raise unknown("tokenizer", name, _CHOICES)
     if not os.path.isfile(path) or path.suffix != ".json":
-        raise UserError(
-            f"There is no tokenizer at {path}. Give --tokenizer a {DEFINITION_FILE} or its folder."
-        )
+        raise UserError(f"There is no tokenizer at {path}. Give --tokenizer a {DEFINITION_FILE} or its folder.")
     return SubwordTokenizer(name, _read(path))
 
 

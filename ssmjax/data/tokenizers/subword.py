@@ -30,9 +30,7 @@ class SubwordTokenizer(Tokenizer):
         try:
             self._inner = library.Tokenizer.from_str(definition)
         except Exception as error:  # the library raises nothing narrower
-            raise UserError(
-                f"{name} is not a tokenizer ({error}). Give --tokenizer a tokenizer.json."
-            ) from error
+            raise UserError(f"{name} is not a tokenizer ({error}). Give --tokenizer a tokenizer.json.") from error
         # Each of these would lose text, add ids or make encoding random.
         self._inner.no_truncation()
         self._inner.no_padding()
@@ -79,9 +77,7 @@ class SubwordTokenizer(Tokenizer):
         try:
             encodings = iter(self._inner.encode_batch_fast(texts, add_special_tokens=False))
         except Exception as error:
-            raise UserError(
-                f"{self.name} cannot encode this text ({error}). Choose another --tokenizer."
-            ) from error
+            raise UserError(f"{self.name} cannot encode this text ({error}). Choose another --tokenizer.") from error
         ending = [] if self.end_of_text is None else [self.end_of_text]
         ids: list[int] = []
         for piece in pieces:
@@ -104,9 +100,7 @@ class SubwordTokenizer(Tokenizer):
             elif _BYTE_TOKEN.fullmatch(token):
                 lengths[index] = 1
             else:  # measured after another token, since a text's first loses its leading space
-                lengths[index] = len(self.decode([index, index]).encode()) - len(
-                    self.decode([index]).encode()
-                )
+                lengths[index] = len(self.decode([index, index]).encode()) - len(self.decode([index]).encode())
         return lengths
 
     def save(self, folder: Path) -> None:
@@ -146,10 +140,6 @@ def _break_long_runs(texts: Iterable[str]) -> Iterator[str]:
 def _library() -> ModuleType:
     import tokenizers
 
-    if not hasattr(
-        tokenizers, "trainers"
-    ):  # version 1.0 has another interface, and cannot learn a vocabulary
-        raise UserError(
-            f"tokenizers {tokenizers.__version__} is not supported. Run: pip install 'tokenizers<1'"
-        )
+    if not hasattr(tokenizers, "trainers"):  # version 1.0 has another interface, and cannot learn a vocabulary
+        raise UserError(f"tokenizers {tokenizers.__version__} is not supported. Run: pip install 'tokenizers<1'")
     return tokenizers

@@ -1,0 +1,3 @@
+from ssmjax.cli.main import main
+
+main()

@@ -1,0 +1,55 @@
+"""The entry point: it gathers the commands, and turns errors into one line and an exit status."""
+
+import io
+import sys
+from typing import Any, NoReturn
+
+import typer
+
+from ssmjax.cli import training, transfer, using
+from ssmjax.errors import RunError, UserError
+from ssmjax.hardware.process import tune_process
+
+app = typer.Typer(
+    help="Train small state-space language models on the hardware you own.",
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+for commands in (training.commands, using.commands, transfer.commands):
+    app.add_typer(commands)
+
+
+def run(arguments: list[str]) -> int:
+    """Run one command and return its exit status."""
+    try:
+        return app(arguments or ["--help"], prog_name="ssmjax", standalone_mode=False) or 0
+    except UserError as error:
+        return _fail(str(error), 2)
+    except RunError as error:
+        return _fail(str(error), 1)
+    except typer.TyperException as error:
+        return _fail(f"{error.format_message().rstrip('.')}. See --help.", 2)
+    except OSError as error:
+        return _fail(f"{error}. Check the path, its permissions and the free space.", 1)
+
+
+def _fail(message: str, status: int) -> int:
+    print("error:", *message.splitlines(), file=sys.stderr)
+    return status
+
+
+def _ignore_late_writes(unraisable: Any) -> None:
+    """When a save fails, Orbax's other writes report to its closed event loop. The failure itself is shown."""
+    if str(unraisable.exc_value) != "Event loop is closed":
+        sys.__unraisablehook__(unraisable)
+
+
+def main() -> NoReturn:
+    tune_process()
+    sys.unraisablehook = _ignore_late_writes
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="backslashreplace")  # a sample may hold what the terminal cannot show
+    sys.exit(run(sys.argv[1:]))

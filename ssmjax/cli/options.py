@@ -1,0 +1,42 @@
+"""Options that several commands share."""
+
+from typing import Annotated, Any
+
+from typer import Argument, Option
+
+from ssmjax.errors import UserError
+from ssmjax.validation import Typed
+
+Run = Annotated[str, Argument(metavar="RUN", help="A run folder.")]
+Data = Annotated[
+    list[str] | None,
+    Option("--data", metavar="PATH", help="A file, folder or glob of text, JSONL or tokens. Repeatable."),
+]
+ValidationData = Annotated[
+    list[str] | None, Option("--val-data", metavar="PATH", help="Held-out data, in place of the last 10%.")
+]
+Tokenizer = Annotated[
+    str | None,
+    Option(metavar="NAME", help="byte, ascii, char, bpe:N, ids:N, a tokenizer.json or a hub name."),
+]
+Steps = Annotated[int | None, Option(metavar="N", help="Steps of each stage that runs.")]
+SequenceLength = Annotated[int | None, Option(metavar="N", help="Tokens in a window.")]
+Precision = Annotated[str | None, Option(metavar="auto|fp32|bf16", help="Precision of matrix products.")]
+Assignments = Annotated[
+    list[str] | None,
+    Option("--set", metavar="KEY=VALUE", help="Change a setting that `info` lists. Repeatable."),
+]
+StopAfter = Annotated[str | None, Option(metavar="TIME", help="Save and stop after this long, such as 35m.")]
+Checkpoint = Annotated[str, Option(metavar="NAME", help="latest, best, or a folder in the run's snapshots.")]
+Json = Annotated[bool, Option("--json", help="Print JSON.")]
+
+
+def gather(assignments: list[str] | None, flags: dict[str, Any] | None = None) -> dict[str, Any]:
+    """`--set` pairs and the flags that were given, as dotted keys."""
+    changes = {key: value for key, value in (flags or {}).items() if value is not None}
+    for assignment in assignments or ():
+        key, equals, value = assignment.partition("=")
+        if not equals:
+            raise UserError(f"--set {assignment} has no value. Write it as --set {assignment}=VALUE.")
+        changes[key.strip()] = Typed(value)
+    return changes

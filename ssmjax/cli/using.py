@@ -1,0 +1,85 @@
+"""`eval`, `sample`, `info` and `recipes`."""
+
+from typing import Annotated
+
+import typer
+from typer import Argument, Option
+
+import ssmjax
+from ssmjax.cli import options, printing
+from ssmjax.cli.progress import terminal_reporter
+
+commands = typer.Typer()
+
+
+@commands.command("eval")
+def evaluate(
+    run: options.Run,
+    data: options.Data = None,
+    seq_len: options.SequenceLength = None,
+    checkpoint: options.Checkpoint = "latest",
+    precision: options.Precision = None,
+    assignments: options.Assignments = None,
+    as_json: options.Json = False,
+) -> None:
+    """Score a run on its validation split, or on all of --data."""
+    with terminal_reporter() as reporter:
+        result = ssmjax.evaluate(
+            run,
+            data=data or (),
+            seq_len=seq_len,
+            checkpoint=checkpoint,
+            precision=precision,
+            settings=options.gather(assignments),
+            reporter=reporter,
+        )
+    (printing.print_json if as_json else printing.print_evaluation)(result)
+
+
+@commands.command()
+def sample(
+    run: options.Run,
+    prompt: Annotated[str, Option(metavar="TEXT", help="The text to continue.")] = "",
+    max_tokens: Annotated[int, Option(metavar="N", help="The most tokens to generate.")] = 200,
+    temperature: Annotated[float, Option(metavar="T", help="0 always takes the likeliest token.")] = 0.8,
+    top_k: Annotated[int | None, Option(metavar="K", help="Choose among the K likeliest tokens.")] = None,
+    top_p: Annotated[float | None, Option(metavar="P", help="Choose among the likeliest that add up to P.")] = None,
+    stop: Annotated[list[str] | None, Option(metavar="TEXT", help="End before this text. Repeatable.")] = None,
+    seed: Annotated[int | None, Option(metavar="N", help="Makes the sample repeatable.")] = None,
+    checkpoint: options.Checkpoint = "latest",
+    precision: options.Precision = None,
+) -> None:
+    """Print a prompt and its continuation."""
+    with terminal_reporter() as reporter:
+        trained = ssmjax.load(run, checkpoint=checkpoint, precision=precision, reporter=reporter)
+    pieces = trained.stream(
+        prompt,
+        max_tokens=max_tokens,
+        temperature=temperature,
+        top_k=top_k,
+        top_p=top_p,
+        stop=stop or (),
+        seed=seed,
+    )
+    printing.print_text(prompt + next(pieces, ""), end="")  # a prompt that is refused is not printed
+    for piece in pieces:
+        printing.print_text(piece, end="")
+    print()
+
+
+@commands.command()
+def info(
+    source: Annotated[str, Argument(metavar="RUN|RECIPE", help="A run folder, a recipe's name or its file.")],
+    assignments: options.Assignments = None,
+    as_json: options.Json = False,
+) -> None:
+    """Show the parts, parameter counts and settings of a run or a recipe."""
+    with terminal_reporter() as reporter:
+        description = ssmjax.describe(source, settings=options.gather(assignments), reporter=reporter)
+    (printing.print_json if as_json else printing.print_description)(description)
+
+
+@commands.command()
+def recipes() -> None:
+    """List the built-in recipes."""
+    printing.print_table(list(ssmjax.list_recipes().items()), "<<")

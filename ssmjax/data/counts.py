@@ -1,0 +1,39 @@
+"""Token counts from the training data: the baselines that a model has to beat."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+COUNTED_TOKENS = 4_000_000
+
+
+@dataclass(frozen=True)
+class Counts:
+    singles: np.ndarray  # [vocab]
+    adjacent: np.ndarray  # [2, distinct pairs]: first * vocab + second in rising order, and how often
+    skipping: np.ndarray  # the same for tokens two apart
+
+    @classmethod
+    def of(cls, tokens: np.ndarray, vocabulary_size: int) -> "Counts":
+        head = np.asarray(tokens[:COUNTED_TOKENS], np.int64)
+        pairs = (np.stack(np.unique(head[:-gap] * vocabulary_size + head[gap:], return_counts=True)) for gap in (1, 2))
+        return cls(np.bincount(head, minlength=vocabulary_size), *pairs)
+
+    def baselines(self, tokens: np.ndarray, offset: int) -> dict[str, float]:
+        """Nats for guessing the token `offset` places (-1, 1 or 2) from each of `tokens`."""
+        size, gap = len(self.singles), abs(offset)
+        tokens = np.asarray(tokens[:COUNTED_TOKENS], np.int64)
+        first, second = tokens[:-gap], tokens[gap:]
+        given, target = (first, second) if offset > 0 else (second, first)
+        # Both estimates are smoothed, so that something unseen in training costs a finite amount.
+        unigram = (self.singles[target] + 1) / (self.singles.sum() + size)
+        keys, counts = np.pad(self.adjacent if gap == 1 else self.skipping, ((0, 0), (0, 1)))
+        wanted = first * size + second
+        place = np.searchsorted(keys[:-1], wanted)
+        bigram = (np.where(keys[place] == wanted, counts[place], 0) + unigram) / (self.singles[given] + 1)
+        return {
+            "uniform": math.log(size),
+            "unigram": float(-np.log(unigram).mean()),
+            "bigram": float(-np.log(bigram).mean()),
+        }

@@ -1,0 +1,103 @@
+"""Batch orders. Each gives the rows of a step as a pure function of that step, so a resumed run repeats them."""
+
+import functools
+from collections.abc import Callable
+
+import numpy as np
+
+from ssmjax.config import StageSettings
+from ssmjax.data.tokenizers import Tokenizer
+from ssmjax.errors import UserError
+
+Rows = Callable[[int], np.ndarray]  # step, counted from 0 -> int32 [rows, row length]
+
+
+def row_length(stage: StageSettings) -> int:
+    """The notebook's blocks are `seq_len` long. Other rows have one more token: the last one's target."""
+    return stage.seq_len + (stage.order != "blocks")
+
+
+def batch_order(stage: StageSettings, tokens: np.ndarray, tokenizer: Tokenizer, seed: list[int]) -> Rows:
+    rows, length = stage.batch_size * stage.accumulation, row_length(stage)
+    minimum = {"blocks": rows * length, "stream": rows * stage.seq_len + 1}.get(stage.order, length)
+    _require(len(tokens), minimum, stage)
+    if stage.order == "lines":
+        return _shuffled_lines(stage, tokens, tokenizer, seed)
+    starts = _STARTS[stage.order](len(tokens), rows, stage.seq_len, seed)
+    return lambda step: np.asarray(tokens[starts(step)[:, None] + np.arange(length)], np.int32)
+
+
+def _require(available: int, minimum: int, stage: StageSettings) -> None:
+    if available < minimum:
+        raise UserError(
+            f"Stage {stage.name} needs at least {minimum:,} training tokens and has {available:,}. "
+            f"Give it more data, or lower --seq-len{' or --batch-size' if minimum > row_length(stage) else ''}."
+        )
+
+
+def _blocks(size: int, rows: int, stride: int, seed: list[int]) -> Rows:
+    """Consecutive blocks of `rows * stride` tokens, over and over. The remainder is dropped."""
+    return lambda step: (step % (size // (rows * stride)) * rows + np.arange(rows)) * stride
+
+
+def _random(size: int, rows: int, stride: int, seed: list[int]) -> Rows:
+    """Windows drawn anywhere, with replacement."""
+    return lambda step: np.random.default_rng([*seed, step]).integers(size - stride, size=rows)
+
+
+def _stream(size: int, rows: int, stride: int, seed: list[int]) -> Rows:
+    """Each row continues where it stopped in the step before, so the model's state can be carried along."""
+    span = (size - 1) // stride
+    return lambda step: (np.arange(rows) * span // rows + step) % span * stride
+
+
+def _shuffled(size: int, rows: int, stride: int, seed: list[int]) -> Rows:
+    """Every window once an epoch, in a new order and cut at a new offset."""
+    windows = max(1, size // stride - 1)
+    slack = size - windows * stride
+
+    @functools.lru_cache(maxsize=2)
+    def epoch(number: int) -> tuple[int, np.ndarray]:
+        random = np.random.default_rng([*seed, number])
+        order = np.arange(windows, dtype=np.min_scalar_type(windows))
+        random.shuffle(order)
+        return int(random.integers(slack)), order
+
+    def start(position: int) -> int:
+        offset, order = epoch(position // windows)
+        return offset + int(order[position % windows]) * stride
+
+    return lambda step: np.array([start(step * rows + row) for row in range(rows)])
+
+
+_STARTS = {"blocks": _blocks, "random": _random, "stream": _stream, "shuffled": _shuffled}
+
+
+def _shuffled_lines(stage: StageSettings, tokens: np.ndarray, tokenizer: Tokenizer, seed: list[int]) -> Rows:
+    """The notebook's other order: shuffle the lines that are not empty, join them, and take windows in turn."""
+    newline = tokenizer.newline
+    if newline is None:
+        raise UserError("The order 'lines' needs a tokenizer with a token for a line's end. Try order=shuffled.")
+    block = 1 << 24  # compared a block at a time, so that memory follows the number of lines
+    found = [at + np.flatnonzero(tokens[at : at + block] == newline) for at in range(0, len(tokens), block)]
+    edges = np.concatenate([[-1], *found, [len(tokens)]])
+    lengths = np.diff(edges)  # each with its line end
+    starts, lengths = edges[:-1][lengths > 1] + 1, lengths[lengths > 1]
+    rows, stride, size = stage.batch_size * stage.accumulation, stage.seq_len, int(lengths.sum()) - 1
+    _require(max(size, 0), rows * stride + 1, stage)
+
+    @functools.lru_cache(maxsize=1)
+    def epoch(number: int) -> tuple[np.ndarray, np.ndarray]:
+        order = np.random.default_rng([*seed, number]).permutation(len(starts))
+        return order, np.cumsum(lengths[order])
+
+    def batch(step: int) -> np.ndarray:
+        number, index = divmod(step, (size - 1) // (rows * stride))
+        order, ends = epoch(number)
+        positions = (index * rows + np.arange(rows))[:, None] * stride + np.arange(stride + 1)
+        place = np.searchsorted(ends, positions, side="right")
+        line, remaining = order[place], ends[place] - positions
+        source = np.minimum(starts[line] + lengths[line] - remaining, len(tokens) - 1)
+        return np.where(remaining == 1, newline, tokens[source]).astype(np.int32)
+
+    return batch

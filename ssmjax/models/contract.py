@@ -1,0 +1,76 @@
+"""The one contract that training, evaluation and decoding share."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import ClassVar, Literal
+
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float, Int
+
+from ssmjax.arrays import Params, State
+from ssmjax.models.parameters import Plan
+from ssmjax.ops.products import product
+from ssmjax.validation import Count
+
+
+@dataclass(frozen=True, kw_only=True)
+class LanguageModel(ABC):
+    """`model(params, tokens, state) -> (logits, state)`. A model holds its settings, never its weights."""
+
+    vocabulary_size: Count
+    precision: Literal["fp32", "bf16"] = "fp32"
+    rematerialize: bool = False
+
+    # Settings that may differ from those that the weights were trained with.
+    adjustable: ClassVar[tuple[str, ...]] = ()
+
+    @abstractmethod
+    def plan(self) -> Plan:
+        """Every weight, grouped into the parts that a stage can train or freeze."""
+
+    @abstractmethod
+    def initial_state(self, batch_size: int) -> State: ...
+
+    @abstractmethod
+    def features(
+        self,
+        params: Params,
+        tokens: Int[Array, "batch time"],
+        state: State,
+        *,
+        lengths: Int[Array, " batch"] | None = None,
+        resets: Bool[Array, "batch time"] | None = None,
+        key: Array | None = None,
+    ) -> tuple[Float[Array, "batch time width"], State]:
+        """What `logits` reads at each position, and the state to continue from.
+
+        With `lengths`, rows are padded at the end and the state is that after each row's real tokens.
+        Where `resets` is true, all that came before is forgotten. A `key` turns dropout on.
+        """
+
+    @abstractmethod
+    def logits(self, params: Params, features: Float[Array, "*rows width"]) -> Float[Array, "*rows vocab"]: ...
+
+    def language_parts(self) -> tuple[str, ...]:
+        """The parts that predicting the next token needs."""
+        return tuple(self.plan())
+
+    def product(self, x: Array, weight: Array) -> Array:
+        return product(x, weight, self.precision)
+
+    def __call__(
+        self, params: Params, tokens: Int[Array, "batch time"], state: State = None, **options: Array | None
+    ) -> tuple[Float[Array, "batch time vocab"], State]:
+        state = self.initial_state(len(tokens)) if state is None else state
+        features, state = self.features(params, tokens, state, **options)
+        return self.logits(params, features), state
+
+
+def last_frames(
+    earlier: Float[Array, "kept batch width"], frames: Float[Array, "time batch width"], lengths: Array | None
+) -> Float[Array, "kept batch width"]:
+    """The frames that end each row, taken from `earlier` where the row is too short."""
+    kept, joined = len(earlier), jnp.concatenate([earlier, frames])
+    if lengths is None:
+        return joined[-kept:]
+    return joined[jnp.arange(kept)[:, None] + lengths, jnp.arange(len(lengths))]

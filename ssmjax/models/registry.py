@@ -1,0 +1,35 @@
+"""Builds the model that a run's settings name."""
+
+import dataclasses
+from typing import Any
+
+from ssmjax import plugins
+from ssmjax.config import Settings
+from ssmjax.errors import UserError
+from ssmjax.hardware.devices import resolve_precision
+from ssmjax.models.contract import LanguageModel
+from ssmjax.models.dlm.model import DLM
+
+MODELS: dict[str, type[LanguageModel]] = {"dlm": DLM}
+_OF_THE_RUN = ("precision", "rematerialize")
+
+
+def build_model(settings: Settings, vocabulary_size: int) -> LanguageModel:
+    """`vocabulary_size` is the tokenizer's. The settings may ask for more rows than that, as padding."""
+    for name in settings.model.keys() & _OF_THE_RUN:
+        raise UserError(f"{name} is a setting of the run. Write {name} in place of model.{name}.")
+    of_the_run = {"precision": resolve_precision(settings.precision), "rematerialize": settings.rematerialize}
+    options = {"vocabulary_size": vocabulary_size, **settings.model, **of_the_run}
+    model = plugins.create(LanguageModel, options, MODELS, "model")  # type: ignore[type-abstract]
+    if model.vocabulary_size < vocabulary_size:
+        raise UserError(
+            f"The tokenizer has {vocabulary_size:,} tokens, but the model only {model.vocabulary_size:,}. "
+            "Raise model.vocabulary_size or choose another --tokenizer."
+        )
+    return model
+
+
+def model_settings(settings: Settings, model: LanguageModel) -> dict[str, Any]:
+    """The model's settings with every default written out, as a run stores them."""
+    values = {name: value for name, value in dataclasses.asdict(model).items() if name not in _OF_THE_RUN}
+    return {"name": str(settings.model["name"]), **values}

@@ -1,0 +1,42 @@
+"""Matrix products in either precision. Inputs, results and gradients are always float32."""
+
+from typing import Literal
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+
+def product(
+    x: Float[Array, "*rows inner"],
+    weight: Float[Array, "inner outer"],
+    precision: Literal["fp32", "bf16"] = "fp32",
+) -> Float[Array, "*rows outer"]:
+    rows = x.reshape(-1, x.shape[-1])
+    # Without HIGHEST, a GPU rounds float32 operands to tf32 and a TPU to bf16.
+    result = _bf16_product(rows, weight) if precision == "bf16" else jnp.dot(rows, weight, precision="highest")
+    return result.reshape(*x.shape[:-1], weight.shape[-1])
+
+
+def _accumulate(left: Array, right: Array) -> Array:
+    return jnp.dot(left, right, preferred_element_type=jnp.float32)
+
+
+@jax.custom_vjp
+def _bf16_product(x: Array, weight: Array) -> Array:
+    return _forward(x, weight)[0]
+
+
+def _forward(x: Array, weight: Array) -> tuple[Array, tuple[Array, Array]]:
+    x, weight = x.astype(jnp.bfloat16), weight.astype(jnp.bfloat16)
+    return _accumulate(x, weight), (x, weight)
+
+
+def _backward(operands: tuple[Array, Array], cotangent: Array) -> tuple[Array, Array]:
+    # Autodiff would leave the cotangent in float32, and with it two of the three products.
+    x, weight = operands
+    cotangent = cotangent.astype(jnp.bfloat16)
+    return _accumulate(cotangent, weight.T), _accumulate(x.T, cotangent)
+
+
+_bf16_product.defvjp(_forward, _backward)

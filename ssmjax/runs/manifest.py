@@ -1,0 +1,73 @@
+"""`run.json`: what a run is made of."""
+
+import dataclasses
+import json
+import platform
+from dataclasses import dataclass, field
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+from ssmjax import arrays
+from ssmjax.errors import UserError
+from ssmjax.files import write_atomically
+
+FORMAT_VERSION = 1
+NAME = "run.json"
+
+# These decide how a run is watched, fed or fitted into memory, and leave its weights as they would be.
+_FREE = ("data", "save", "evaluation", "samples", "rematerialize", "allow_untrained")
+_FREE_IN_STAGE = ("paths", "steps", "optimizer.skip_limit")
+
+
+def _versions() -> dict[str, str]:
+    names = ("ssmjax", "jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "numpy")
+    found = {name: next(iter(metadata.distributions(name=name)), None) for name in names}
+    return {"python": platform.python_version(), **{name: it.version for name, it in found.items() if it}}
+
+
+@dataclass(frozen=True)
+class Manifest:
+    recipe: str
+    settings: dict[str, Any]
+    hashes: dict[str, str]  # of the tokenizer and the data
+    parents: dict[str, str]  # the hash of each part that the run started from
+    device: dict[str, Any]
+    versions: dict[str, str] = field(default_factory=_versions)
+
+    @classmethod
+    def read(cls, folder: Path) -> "Manifest":
+        path = folder / NAME
+        if not path.is_file():
+            cause = f"it has no {NAME}" if folder.exists() else "it does not exist"
+            raise UserError(f"{folder} is not a run: {cause}. Give a folder that `ssmjax train` or `import` made.")
+        try:
+            stored = json.loads(path.read_bytes())
+            if stored["format_version"] > FORMAT_VERSION:
+                raise UserError(f"{folder} has run format {stored['format_version']}. Upgrade ssmjax to open it.")
+            return cls(**{item.name: stored[item.name] for item in dataclasses.fields(cls)})
+        except (ValueError, KeyError, TypeError) as error:
+            raise UserError(f"{path} is damaged or not ssmjax's ({error!r}). Restore it from a copy.") from error
+
+    def write(self, folder: Path) -> None:
+        stored = {"format_version": FORMAT_VERSION, **dataclasses.asdict(self)}
+        write_atomically(folder / NAME, json.dumps(stored, indent=2).encode() + b"\n")
+
+    def differences(self, new: "Manifest") -> list[str]:
+        """What keeps `new` from being a continuation of this run."""
+        found = [f"the {name} changed" for name in self.hashes if new.hashes.get(name) != self.hashes[name]]
+        if new.parents != self.parents:
+            found.append("the weights given with --init-from changed")
+        before, after = _binding(self.settings), _binding(new.settings)
+        # Settings that only one side has belong to another model or stage, which is named by itself.
+        changed = [name for name in before if name in after and before[name] != after[name]]
+        return found + [f"{name} was {before[name]} and is now {after[name]}" for name in changed]
+
+
+def _binding(settings: dict[str, Any]) -> dict[str, str]:
+    values = arrays.flatten({name: value for name, value in settings.items() if name not in _FREE})
+    values["stages"] = [stage["name"] for stage in settings["stages"]]
+    for stage in settings["stages"]:
+        own = arrays.flatten(stage).items()
+        values |= {f"stages.{stage['name']}.{name}": value for name, value in own if name not in _FREE_IN_STAGE}
+    return {name: json.dumps(value) for name, value in values.items()}

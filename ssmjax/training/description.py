@@ -1,0 +1,49 @@
+"""`describe`: the parts and settings of a run or a recipe."""
+
+import dataclasses
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from ssmjax import arrays, recipes
+from ssmjax.config import Settings
+from ssmjax.data.corpus import load_corpus
+from ssmjax.errors import UserError
+from ssmjax.inference.trained import load
+from ssmjax.models.registry import build_model, model_settings
+from ssmjax.reporting import Reporter
+from ssmjax.runs.folder import RunFolder
+from ssmjax.training.objectives.registry import build_objective
+
+
+def describe(
+    source: str | Path, *, settings: Mapping[str, Any] | None = None, reporter: Reporter | None = None
+) -> dict[str, Any]:
+    """`parts` (parameters in each), `parameters` and `settings`; for a run, also its `progress`.
+
+    A recipe's weights are counted without being made.
+    """
+    reporter, folder = reporter or Reporter(), RunFolder(source)
+    if folder.exists() or (folder.path.is_dir() and str(source) not in recipes.built_in()):
+        if settings:
+            raise UserError(f"The settings of the run {source} are fixed. Leave --set out.")
+        chosen, size = folder.settings(), folder.tokenizer().vocabulary_size
+        trained = load(source, reporter=reporter) if folder.snapshots.paths() else None
+    else:
+        chosen, trained = recipes.load_recipe(source, settings or {}), None
+        size = _vocabulary_size(chosen, reporter)
+    model = build_model(chosen, size)
+    parts = {name: arrays.count(part) for name, part in model.plan().items()}
+    if trained is not None:
+        parts = {name: arrays.count(trained.params[name]) for name in parts if name in trained.params}
+    values: dict[str, Any] = dataclasses.asdict(chosen) | {"model": model_settings(chosen, model)}
+    for stage, written in zip(chosen.stages, values["stages"], strict=True):
+        written["objective"] |= dataclasses.asdict(build_objective(stage))
+    progress = {} if trained is None else {"progress": dataclasses.asdict(trained._progress)}
+    return {"parts": parts, "parameters": sum(parts.values()), "settings": values, **progress}
+
+
+def _vocabulary_size(settings: Settings, reporter: Reporter) -> int:
+    if "vocabulary_size" in settings.model:
+        return 1  # the model's own setting decides
+    return load_corpus(settings.data, reporter).tokenizer.vocabulary_size

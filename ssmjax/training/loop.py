@@ -1,0 +1,211 @@
+"""The one loop: it steps, logs, evaluates, samples and saves, for every stage of every model."""
+
+import math
+import time
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+import jax
+import numpy as np
+
+from ssmjax.arrays import Params
+from ssmjax.config import Settings
+from ssmjax.data.prefetch import prefetch
+from ssmjax.data.tokenizers import Tokenizer
+from ssmjax.errors import RunError
+from ssmjax.hardware.devices import peak_memory_bytes
+from ssmjax.inference.sampling import Sampling, complete
+from ssmjax.reporting import Advance, Reporter
+from ssmjax.runs.folder import HeldOut
+from ssmjax.runs.logs import Logs
+from ssmjax.runs.saver import Saver
+from ssmjax.runs.snapshots import Progress
+from ssmjax.training.scoring import score
+from ssmjax.training.stage import Stage
+from ssmjax.training.step import TrainState
+from ssmjax.training.stopping import Stop
+
+Line = dict[str, Any]
+
+
+@dataclass
+class Run:
+    """What the stages of one run share. `weights` and `progress` advance as it trains."""
+
+    settings: Settings
+    tokenizer: Tokenizer
+    held_out: HeldOut
+    logs: Logs
+    saver: Saver
+    stop: Stop
+    reporter: Reporter
+    weights: Params
+    progress: Progress
+    saved_at: float = field(default_factory=time.monotonic)
+
+
+class StageLoop:
+    def __init__(self, run: Run, stage: Stage, position: int, saved: dict[str, np.ndarray] | None) -> None:
+        self.run, self.stage, self.name = run, stage, stage.settings.name
+        progress = run.progress
+        if progress.position != position:
+            progress.position, progress.stage, progress.step = position, self.name, 0
+            progress.stages[self.name] = {"steps": 0, "tokens": 0, "seconds": 0.0, "skipped": 0, "scores": {}}
+        self.totals = progress.stages[self.name]
+        run.weights = stage.complete(run.weights)
+        self.state: TrainState
+        self.state, self.frozen = stage.start(run.weights, saved)
+        self._spent: dict[str, float] = defaultdict(float)  # seconds on other things since the last line
+        self._clock = 0.0
+        self._skipped_in_a_row = 0
+        self._status = ""
+
+    def train(self) -> None:
+        """Go on to the stage's last step, or until asked to stop. Either way, a save has been started."""
+        run, stage = self.run, self.stage
+        steps = range(run.progress.step + 1, stage.settings.steps + 1)
+        with (
+            run.reporter.task(self.name, stage.settings.steps, run.progress.step) as advance,
+            closing(prefetch(stage.inputs, steps)) as batches,
+        ):
+            with self._timed("compile_seconds"):
+                stage.step.lower(self.state, self.frozen, stage.inputs(steps[0])).compile()
+            self._clock = time.perf_counter()
+            running = None  # metrics are read one step late, so the device works while the host logs
+            for step in steps:
+                with self._timed("data_seconds"):
+                    inputs = next(batches)
+                self.state, metrics = stage.step(self.state, self.frozen, inputs)
+                if running is not None:
+                    self._record(self._finish(running, advance), set())
+                running = metrics
+                run.saver.check()
+                stopping = run.stop.reason is not None or self._stuck()
+                duties = self._duties(step, stopping)
+                if duties or metrics["loss"].is_ready():  # a CPU runs a very small step on the spot
+                    self._record(self._finish(metrics, advance), duties)
+                    running = None
+                if stopping:
+                    break
+        if self._stuck():
+            run.saver.wait()
+            raise RunError(
+                f"Stage {self.name} withheld {self._skipped_in_a_row} updates in a row: their gradients were not "
+                "finite, or above optimizer.skip_above. The last good weights are saved. Continue from them with "
+                "--init-from, a new --out, and a lower optimizer.learning_rate or a higher threshold."
+            )
+
+    def _stuck(self) -> bool:
+        return self._skipped_in_a_row >= self.stage.settings.optimizer.skip_limit
+
+    def _duties(self, step: int, stopping: bool) -> set[str]:
+        settings, last = self.run.settings, step == self.stage.settings.steps
+
+        def every(steps: int | None) -> bool:
+            return steps is not None and step % steps == 0
+
+        overdue = time.monotonic() - self.run.saved_at >= 60 * (settings.save.every_minutes or math.inf)
+        due = {
+            "evaluate": last or every(settings.evaluation.every_steps),
+            "sample": (last and self.run.progress.position == len(settings.stages))
+            or every(settings.samples.every_steps),
+            "save": last or stopping or overdue or every(settings.save.every_steps),
+        }
+        return {duty for duty, is_due in due.items() if is_due}
+
+    def _finish(self, metrics: dict[str, jax.Array], advance: Advance) -> Line:
+        """Wait for the oldest step that has no line yet, and count it."""
+        values = {name: value.item() for name, value in jax.device_get(metrics).items()}
+        now = time.perf_counter()
+        seconds, self._clock = now - self._clock, now
+        stage, progress, totals = self.stage, self.run.progress, self.totals
+        progress.step += 1
+        for part in stage.trainable:
+            progress.part_steps[part] = progress.part_steps.get(part, 0) + 1
+        increments = {
+            "steps": 1,
+            "tokens": stage.tokens_a_step,
+            "seconds": seconds,
+            "skipped": values["skipped"],
+        }
+        for name, increment in increments.items():
+            totals[name] += increment
+        self._skipped_in_a_row = self._skipped_in_a_row + 1 if values["skipped"] else 0
+        speed = totals["tokens"] / totals["seconds"]
+        advance(1, f"loss {values['loss']:.3f}{self._status}  {speed:,.0f} tokens/s")
+        factor = stage.lr_factor(progress.step)
+        return {
+            "stage": self.name,
+            "step": progress.step,
+            "loss": values.pop("loss"),
+            **values,
+            "learning_rate": factor * stage.settings.optimizer.learning_rate,
+            "lr_factor": factor,
+            "seconds": round(seconds, 6),
+            "tokens": stage.tokens_a_step,
+            "tokens_seen": totals["tokens"],
+            "tokens_per_second": round(stage.tokens_a_step / seconds, 1),
+            "peak_memory_bytes": peak_memory_bytes(),
+        }
+
+    def _record(self, line: Line, duties: set[str]) -> None:
+        """Write a step's line, after the `duties` that need the weights of exactly that step."""
+        run, progress = self.run, self.run.progress
+        if "evaluate" in duties:
+            with self._timed("evaluation_seconds"):
+                line |= self._evaluate()
+        progress.val_loss = line.get("val_loss")
+        if progress.val_loss is not None and progress.val_loss < self.totals.get("best_val_loss", math.inf):
+            self.totals["best_val_loss"] = progress.val_loss
+            duties |= {"save"} if run.settings.save.keep_best else set()
+        if "sample" in duties:
+            with self._timed("sample_seconds"):
+                self._sample()
+        if "save" in duties:
+            with self._timed("save_seconds"):
+                run.saver.wait()
+                trained, rest = self.stage.to_host(self.state)
+        run.logs.write_step(line | self._take_times())
+        if "save" in duties:
+            run.weights = run.weights | trained
+            progress.metrics_lines, progress.sample_lines = run.logs.metrics.count, run.logs.samples.count
+            run.saver.start(progress, run.weights, rest)
+            run.saved_at = time.monotonic()
+        if duties:
+            self._clock = time.perf_counter()
+
+    def _evaluate(self) -> Line:
+        run, stage = self.run, self.stage
+        params, seq_len = self.frozen | self.state.params, stage.settings.seq_len
+        scores = score(stage.model, stage.objective, params, run.held_out, seq_len, stage.boundary, run.reporter)
+        if not scores:
+            return {}
+        self.totals["scores"] = scores
+        self._status = f"  held out {scores['loss']['value']:.3f}"
+        baselines = {name: term["baselines"] for name, term in scores.items() if term["baselines"]}
+        return {f"val_{name}": term["value"] for name, term in scores.items()} | {"baselines": baselines}
+
+    def _sample(self) -> None:
+        run, model, wanted = self.run, self.stage.model, self.run.settings.samples
+        params = run.weights | self.frozen | self.state.params
+        if not wanted.tokens or not all(name in params for name in model.language_parts()):
+            return
+        sampling = Sampling(max_tokens=wanted.tokens, temperature=wanted.temperature, seed=run.settings.seed)
+        needed = {name: params[name] for name in model.language_parts()}
+        texts = complete(model, self.stage.placement.replicate(needed), run.tokenizer, wanted.prompts, sampling)
+        self.totals["samples"] = [prompt + text for prompt, text in zip(wanted.prompts, texts, strict=True)]
+        for prompt, text in zip(wanted.prompts, texts, strict=True):
+            run.logs.samples.write({"stage": self.name, "step": run.progress.step, "prompt": prompt, "text": text})
+
+    @contextmanager
+    def _timed(self, name: str) -> Iterator[None]:
+        started = time.perf_counter()
+        yield
+        self._spent[name] += time.perf_counter() - started
+
+    def _take_times(self) -> Line:
+        spent, self._spent = self._spent, defaultdict(float)
+        return {"data_seconds": 0.0} | {name: round(seconds, 6) for name, seconds in spent.items()}

@@ -1,0 +1,118 @@
+"""A stage made ready to run: its objective, trainable parts, inputs and state."""
+
+import dataclasses
+import zlib
+from typing import Any
+
+import jax
+import numpy as np
+
+from ssmjax.arrays import Params
+from ssmjax.config import StageSettings
+from ssmjax.data.corpus import Corpus
+from ssmjax.data.orders import batch_order, row_length
+from ssmjax.errors import UserError, unknown
+from ssmjax.hardware.mesh import Placement
+from ssmjax.models.contract import LanguageModel
+from ssmjax.models.parameters import draw
+from ssmjax.training.objectives.contract import Objective
+from ssmjax.training.objectives.registry import build_objective
+from ssmjax.training.optimizers import build_optimizer
+from ssmjax.training.schedules import learning_rate_factor
+from ssmjax.training.scoring import with_resets
+from ssmjax.training.step import StepInput, TrainState, build_step
+
+
+def trainable_parts(settings: StageSettings, model: LanguageModel, objective: Objective) -> tuple[str, ...]:
+    if not isinstance(model, objective.model_kind):
+        raise UserError(
+            f"The objective {settings.objective['name']} is for a {objective.model_kind.__name__} model. "
+            f"Give stage {settings.name} another, such as next_token."
+        )
+    used = objective.parts(model)
+    for name in {*settings.train, *settings.freeze} - set(model.plan()):
+        raise unknown("part", name, model.plan())
+    for name in set(settings.train) - set(used):
+        raise UserError(f"Stage {settings.name} cannot train {name}: its objective uses only {', '.join(used)}.")
+    trainable = tuple(name for name in settings.train or used if name not in settings.freeze)
+    if not trainable:
+        raise UserError(f"Stage {settings.name} has every part frozen. Free one, or leave it out with --stage.")
+    return trainable
+
+
+class Stage:
+    """Making one checks everything that can be checked before compiling."""
+
+    def __init__(self, settings: StageSettings, model: LanguageModel, corpus: Corpus, seed: int) -> None:
+        self.model, self._seed = model, seed
+        self.objective = objective = build_objective(settings)
+        written_out = {"name": str(settings.objective["name"]), **dataclasses.asdict(objective)}
+        self.settings = dataclasses.replace(settings, objective=written_out)
+        self.trainable = trainable_parts(settings, model, objective)
+        self.boundary = corpus.tokenizer.end_of_text if settings.reset_at_documents else None
+        if (short := objective.shortest_row - row_length(settings)) > 0:
+            raise UserError(f"Stage {settings.name} needs --seq-len {settings.seq_len + short} or more.")
+        if (settings.carry_state or settings.reset_at_documents) and not objective.follows_state:
+            raise UserError(f"Stage {settings.name} can neither carry nor reset state. Set that for other stages only.")
+        if settings.reset_at_documents and self.boundary is None:
+            raise UserError("reset_at_documents needs a tokenizer with an end-of-text token, such as bpe.")
+
+        # Seeded by the stage's name, so that it sees the same batches when it runs alone.
+        self._entropy = [seed, zlib.crc32(settings.name.encode())]
+        self._rows = batch_order(settings, corpus.train, corpus.tokenizer, [*self._entropy, 0])
+        self.placement = Placement(settings.batch_size)
+        self._optimizer = build_optimizer(settings.optimizer, model)
+        everywhere, by_rows = self.placement.everywhere, self.placement.by_rows
+        self._shardings = TrainState(everywhere, everywhere, by_rows)  # type: ignore[arg-type]
+        step = build_step(model, objective, self._optimizer, settings.optimizer)
+        inputs = (self._shardings, everywhere, StepInput(by_rows, everywhere, everywhere))  # type: ignore[arg-type]
+        self.step = jax.jit(step, in_shardings=inputs, out_shardings=(self._shardings, everywhere), donate_argnums=0)
+
+    @property
+    def tokens_a_step(self) -> int:
+        return self.settings.accumulation * self.settings.batch_size * self.settings.seq_len
+
+    def lr_factor(self, step: int) -> float:
+        return learning_rate_factor(self.settings.schedule, step, self.settings.steps)
+
+    def inputs(self, step: int) -> StepInput:
+        """A pure function of the seed, the stage and `step`, which counts from 1."""
+        pieces = self.settings.accumulation
+        tokens = self._rows(step - 1).reshape(pieces, self.settings.batch_size, -1)
+        batch = with_resets({"tokens": tokens, "mask": np.ones(tokens.shape, bool)}, self.boundary)
+        keys = np.random.SeedSequence([*self._entropy, 1, step]).generate_state(2 * pieces).reshape(pieces, 2)
+        return StepInput(batch, keys, np.float32(self.lr_factor(step)))
+
+    def complete(self, weights: Params) -> Params:
+        """`weights`, plus fresh ones for whatever this stage needs and they lack."""
+        needed = [name for name in self.objective.parts(self.model) if name in self.trainable or name not in weights]
+        plan = self.model.plan()
+        return draw({name: plan[name] for name in needed}, self._seed, weights)
+
+    def start(self, weights: Params, saved: dict[str, np.ndarray] | None) -> tuple[TrainState, Params]:
+        """The state and the frozen parts, on the devices. `saved` is what `to_host` gave when a run stopped."""
+        params = {name: weights[name] for name in self.trainable}
+        # Every optimizer here starts from zeros, which saves compiling its `init`.
+        moments = jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), jax.eval_shape(self._optimizer.init, params))
+        carried = None
+        if self.settings.carry_state:
+            fresh = self.model.initial_state(self.settings.batch_size)
+            carried = jax.tree.map(lambda x: np.stack([x] * self.settings.accumulation), fresh)
+        rest = {"optimizer": moments, "carried": carried}
+        if saved is not None:
+            rest = jax.tree.map_with_path(lambda path, _: saved[_name(path)], rest)
+        frozen = {name: weights[name] for name in self.objective.parts(self.model) if name not in self.trainable}
+        # Copied, because a CPU device may adopt a NumPy buffer, and the step overwrites its state in place.
+        state = jax.tree.map(np.array, TrainState(params, **rest))
+        return jax.device_put(state, self._shardings), self.placement.replicate(frozen)
+
+    @staticmethod
+    def to_host(state: TrainState) -> tuple[Params, dict[str, np.ndarray]]:
+        """Copies of the trainable weights and of the rest of the state."""
+        copy = jax.tree.map(np.array, jax.copy_to_host_async(state))
+        rest = jax.tree.leaves_with_path({"optimizer": copy.optimizer, "carried": copy.carried})
+        return copy.params, {_name(path): leaf for path, leaf in rest}
+
+
+def _name(path: Any) -> str:
+    return jax.tree_util.keystr(path, simple=True, separator=".")

@@ -1,0 +1,86 @@
+"""One training step, the same for every stage of every model."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax.typing import ArrayLike
+from jaxtyping import Array
+
+from ssmjax.arrays import Batch, Params, State
+from ssmjax.config import OptimizerSettings
+from ssmjax.models.contract import LanguageModel
+from ssmjax.training.objectives.contract import Context, Objective, Terms
+
+
+class TrainState(NamedTuple):
+    params: Params  # the trainable parts alone
+    optimizer: Any
+    carried: State  # the model's state for each micro-batch, or None if every window starts afresh
+
+
+class StepInput(NamedTuple):
+    batch: Batch  # [micro-batch, batch, ...]
+    keys: ArrayLike  # uint32 [micro-batch, 2]
+    lr_factor: ArrayLike
+
+
+Step = Callable[[TrainState, Params, StepInput], tuple[TrainState, dict[str, Array]]]
+
+
+def build_step(
+    model: LanguageModel,
+    objective: Objective,
+    optimizer: optax.GradientTransformation,
+    settings: OptimizerSettings,
+) -> Step:
+    """`step(state, frozen, inputs) -> (state, metrics)`, to be jitted with the state donated."""
+
+    def step(state: TrainState, frozen: Params, inputs: StepInput) -> tuple[TrainState, dict[str, Array]]:
+        def loss(params: Params, batch: Batch, key: Array, carried: State) -> tuple[Array, tuple[Terms, State]]:
+            context = Context(jax.random.wrap_key_data(key, impl="threefry2x32"), carried, training=True)
+            terms, onward = objective(model, frozen | params, batch, context)
+            reported = {name: term for name, term in terms.items() if not name.startswith("_")}
+            return terms["loss"].value, (reported, None if carried is None else onward)
+
+        pieces = (inputs.batch, inputs.keys, state.carried)
+        gradients, terms, carried = _accumulate(jax.grad(loss, has_aux=True), state.params, pieces)
+
+        with jax.named_scope("optimizer"):
+            norm = optax.tree.norm(gradients)
+            clipped = norm > (settings.clip or jnp.inf)
+            if settings.clip:
+                gradients = optax.tree.scale(jnp.where(clipped, settings.clip / norm, 1), gradients)
+            updates, moments = optimizer.update(gradients, state.optimizer, state.params)
+            params = optax.tree.add_scale(state.params, inputs.lr_factor, updates)
+            # A NaN fails the comparison too. Withheld, the update leaves no trace in the moments either.
+            accepted = (norm < (settings.skip_above or jnp.inf)) & jnp.isfinite(terms["loss"])
+            params, moments = optax.tree.where(accepted, (params, moments), (state.params, state.optimizer))
+            carried = jax.tree.map(lambda x: jnp.where(jnp.isfinite(x), x, 0), carried)
+
+        metrics = terms | {"gradient_norm": norm, "clipped": clipped & accepted, "skipped": ~accepted}
+        return TrainState(params, moments, carried), metrics
+
+    return step
+
+
+def _accumulate(gradient: Callable, params: Params, pieces: Any) -> tuple[Params, dict[str, Array], State]:
+    """The gradient and terms of all micro-batches as if they were one: each counts by what it scored."""
+    if len(pieces[1]) == 1:
+        gradients, (terms, carried) = gradient(params, *jax.tree.map(lambda x: x[0], pieces))
+        return (
+            gradients,
+            {name: term.value for name, term in terms.items()},
+            jax.tree.map(lambda x: x[None], carried),
+        )
+
+    def add(total: Params, piece: Any) -> tuple[Params, tuple[Terms, State]]:
+        gradients, (terms, carried) = gradient(params, *piece)
+        return optax.tree.add_scale(total, terms["loss"].weight, gradients), (terms, carried)
+
+    total, (terms, carried) = jax.lax.scan(add, optax.tree.zeros_like(params), pieces)
+    weights = {name: jnp.maximum(term.weight.sum(), 1) for name, term in terms.items()}
+    means = {name: jnp.sum(term.value * term.weight) / weights[name] for name, term in terms.items()}
+    return optax.tree.scale(1 / weights["loss"], total), means, carried

@@ -1,0 +1,53 @@
+"""Reasons to stop early, all honoured at the end of a step."""
+
+import re
+import signal
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from ssmjax.errors import UserError
+
+_SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
+_PIECE = r"(\d+(?:\.\d+)?) ?([smhd]) ?"
+
+
+def parse_duration(duration: str | float) -> float:
+    """Seconds, from a number of them or from text such as `35m` or `1h30m`."""
+    if not isinstance(duration, str):
+        return duration
+    if not re.fullmatch(f"(?:{_PIECE})+", duration):
+        raise UserError(f"--stop-after {duration!r} is not a duration. Write it like 90s, 35m or 1h30m.")
+    return sum(float(amount) * _SECONDS[unit] for amount, unit in re.findall(_PIECE, duration))
+
+
+class Stop:
+    def __init__(self, after: str | float | None) -> None:
+        self._deadline = None if after is None else time.monotonic() + parse_duration(after)
+        self._signal: str | None = None
+
+    @property
+    def reason(self) -> str | None:
+        """The signal's name, "time limit", or None to go on."""
+        late = self._deadline is not None and time.monotonic() >= self._deadline
+        return self._signal or ("time limit" if late else None)
+
+    @contextmanager
+    def on_signals(self) -> Iterator[None]:
+        """Turn SIGINT and SIGTERM into a request to stop. A second SIGINT interrupts at once."""
+
+        def request(number: int, frame: Any) -> None:
+            if self._signal == "SIGINT" and number == signal.SIGINT:
+                raise KeyboardInterrupt
+            self._signal = signal.Signals(number).name
+
+        in_main_thread = threading.current_thread() is threading.main_thread()
+        numbers = (signal.SIGINT, signal.SIGTERM) if in_main_thread else ()
+        earlier = {number: signal.signal(number, request) for number in numbers}
+        try:
+            yield
+        finally:
+            for number, handler in earlier.items():
+                signal.signal(number, handler)

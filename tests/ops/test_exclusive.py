@@ -1,0 +1,48 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from ssmjax.ops.exclusive import exclusive_scan
+
+pytestmark = pytest.mark.numerical
+
+
+def reference(initial, decay, drive, keep):
+    """Through a unit vector, as the notebook has it, and differentiated by JAX."""
+
+    def step(state, inputs):
+        decay, drive, keep = inputs
+        state = state * keep
+        direction = state / jnp.sqrt(jnp.sum(state**2, -1, keepdims=True) + 1e-6)
+        state = decay * state + drive - jnp.sum(drive * direction, -1, keepdims=True) * direction
+        return state, state
+
+    return jax.lax.scan(step, initial, (decay, drive, keep))[1]
+
+
+@pytest.mark.parametrize("shape", [(1, 1, 5), (2, 3, 7), (65, 2, 33), (9, 2, 3, 6)])
+@pytest.mark.parametrize(("resets", "from_zero"), [(False, True), (True, False)])
+def test_states_and_every_gradient_match_float64(shape, resets, from_zero):
+    chance = np.random.default_rng(0)
+    initial = chance.normal(size=shape[1:]) * (not from_zero)
+    inputs = (initial, chance.uniform(0.5, 1, shape), chance.normal(size=shape))
+    keep = (chance.random((*shape[:-1], 1)) > (0.3 if resets else 0)).astype(float)
+    cotangent = chance.normal(size=shape)
+
+    def everything(scan, dtype, keep):
+        states, pull = jax.vjp(lambda *given: scan(*given, keep), *(x.astype(dtype) for x in inputs))
+        return [np.asarray(x) for x in (states, *pull(cotangent.astype(dtype)))]
+
+    with jax.enable_x64():
+        expected = everything(reference, np.float64, keep)
+    actual = everything(exclusive_scan, np.float32, keep.astype(np.float32) if resets else None)
+    assert expected[0].dtype == np.float64
+    for ours, theirs in zip(actual, expected, strict=True):
+        np.testing.assert_allclose(ours, theirs, rtol=1e-4, atol=2e-5 * np.abs(theirs).max())
+
+
+def test_gradients_at_a_zero_vector_are_finite():
+    zeros = jnp.zeros((4, 2, 8))
+    gradients = jax.grad(lambda *x: exclusive_scan(*x, None).sum(), (0, 1, 2))(zeros[0], zeros + 0.9, zeros)
+    assert all(np.isfinite(gradient).all() for gradient in gradients)

@@ -1,0 +1,111 @@
+import json
+import shutil
+
+import numpy as np
+import pytest
+
+import ssmjax
+from ssmjax import arrays
+from tests.support import SMALL_DLM, flags, losses, story
+
+POISON = '''
+from dataclasses import dataclass
+import jax.numpy as jnp
+import ssmjax
+
+@dataclass(frozen=True)
+class Poisoned(ssmjax.Objective):
+    """Next-token loss, but NaN on any batch with an exclamation mark."""
+
+    def __call__(self, model, params, batch, context):
+        tokens = batch["tokens"]
+        logits, state = model(params, tokens[:, :-1])
+        logits *= jnp.where((tokens == ord("!")).any(), jnp.nan, 1)
+        return {"loss": ssmjax.mean(ssmjax.cross_entropy(logits, tokens[:, 1:]), batch["mask"][:, 1:])}, state
+'''
+
+
+def poisoned(folder, text):
+    (folder / "poison.py").write_text(POISON)
+    (folder / "text.txt").write_text(text)
+    settings = SMALL_DLM | {"objective": f"{folder / 'poison.py'}:Poisoned", "order": "blocks", "steps": 30}
+    settings |= {"allow_untrained": True, "optimizer.skip_limit": 5}
+    return [
+        "train",
+        "--stage",
+        "base",
+        "--data",
+        folder / "text.txt",
+        "--out",
+        folder / "run",
+        *flags(settings),
+    ]
+
+
+def test_a_stage_alone_equals_it_in_the_whole_run_and_changes_nothing_frozen(corpus, tmp_path):
+    settings = SMALL_DLM | {"steps": 5, "optimizer.weight_decay": 0.1}
+    whole, first, second = (tmp_path / name for name in "abc")
+    ssmjax.train(data=corpus, out=whole, stages=["manifold", "base", "latent"], settings=settings)
+    ssmjax.train(data=corpus, out=first, stages=["manifold", "base"], settings=settings)
+    ssmjax.train(data=corpus, out=second, stages=["latent"], init_from=first, settings=settings)
+    assert losses(first) + losses(second) == losses(whole)
+    before, after = ssmjax.load(first).params, ssmjax.load(second).params
+    assert arrays.digest(after) == arrays.digest(ssmjax.load(whole).params)
+    parents = json.loads((second / "run.json").read_text())["parents"]
+    assert parents == {part: arrays.digest(after[part]) for part in before}
+    assert parents == {part: arrays.digest(before[part]) for part in before}
+
+
+def test_one_nan_gradient_is_withheld_and_counted(cli, tmp_path):
+    cli(*poisoned(tmp_path, story(200) + "!" + story(3000)))
+    lines = list(ssmjax.read_metrics(tmp_path / "run"))
+    assert [(line["step"], line["loss"]) for line in lines if line["skipped"]] == [(4, None)]
+    assert ssmjax.describe(tmp_path / "run")["progress"]["stages"]["base"]["skipped"] == 1
+    assert lines[-1]["loss"] < lines[0]["loss"]
+
+
+def test_many_nan_gradients_stop_the_run_with_good_weights_and_a_valid_log(cli, tmp_path):
+    assert "updates in a row" in cli(*poisoned(tmp_path, story(200) + "!" * 3000), status=1).err
+    assert "NaN" not in (tmp_path / "run" / "metrics.jsonl").read_text()
+    assert 8 <= len(losses(tmp_path / "run")) <= 9
+    weights = arrays.flatten(ssmjax.load(tmp_path / "run").params)
+    assert all(np.isfinite(values).all() for values in weights.values())
+    assert weights["base.vw"].any()
+
+
+def test_a_run_carries_its_code_and_runs_only_what_is_trusted(cli, tmp_path, monkeypatch):
+    command = poisoned(tmp_path, story(3000))
+    cli(*command)
+    (tmp_path / "poison.py").write_text(POISON + "# edited\n")
+    assert "objective.name was" in cli(*command, status=2).err
+    (tmp_path / "poison.py").unlink()
+    moved = shutil.move(tmp_path / "run", tmp_path / "moved")
+    cli("resume", moved, "--steps", 31)
+
+    monkeypatch.setenv("SSMJAX_CACHE", str(tmp_path / "another user"))
+    assert "SSMJAX_TRUST_CODE" in cli("sample", moved, status=2).err
+    monkeypatch.setenv("SSMJAX_TRUST_CODE", "1")
+    cli("resume", moved, "--steps", 32)
+
+
+@pytest.mark.parametrize("size", [0, 128, 129, 145])
+def test_little_data_trains_or_states_the_minimum(cli, tmp_path, size):
+    (tmp_path / "text.txt").write_text(story(size))
+    settings = SMALL_DLM | {"seq_len": 128, "steps": 2, "data.validation_fraction": 0.1 if size == 145 else 0}
+    command = ("train", "--stage", "manifold", "--data", tmp_path / "text.txt", "--out", tmp_path / "run")
+    printed = cli(*command, *flags(settings), status=0 if size > 128 else 2)
+    assert ("at least 129" in printed.err) == (size == 128)
+    assert ("denoised_token" in printed.out) == (size == 145)
+
+
+def test_a_validation_split_too_small_to_score_is_reported(cli, corpus, tmp_path):
+    settings = SMALL_DLM | {"steps": 1, "data.validation_limit": 1}
+    command = ("train", "--stage", "manifold", "--data", corpus, "--out", tmp_path / "run", *flags(settings))
+    assert "at least 3 held-out tokens" in cli(*command).err
+
+
+def test_a_stage_can_have_its_own_data(corpus, tmp_path):
+    (tmp_path / "other.txt").write_text("z" * 999)
+    settings = SMALL_DLM | {"steps": 40, "stages.base.paths": [tmp_path / "other.txt"]}
+    ssmjax.train(data=corpus, out=tmp_path / "run", stages=["manifold", "base"], settings=settings)
+    assert ssmjax.load(tmp_path / "run").sample("z", temperature=0, max_tokens=5) == "zzzzz"
