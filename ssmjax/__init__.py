@@ -13,6 +13,7 @@ _HOMES = {
     "Summary": "training.trainer",
     "evaluate": "training.evaluator",
     "prepare": "data.preparation",
+    "compare": "training.comparison",
     "describe": "training.description",
     "load": "inference.trained",
     "TrainedModel": "inference.trained",
@@ -24,7 +25,8 @@ _HOMES = {
     "Reporter": "reporting",
     "UserError": "errors",
     "RunError": "errors",
-    # For objectives and models of your own.
+    # For recurrences, objectives and models of your own.
+    "Recurrence": "ops.recurrences",
     "Objective": "training.objectives.contract",
     "LanguageModel": "models.contract",
     "Parameter": "models.parameters",

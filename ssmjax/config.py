@@ -34,6 +34,7 @@ class OptimizerSettings:
     weight_decay: NonNegative = 0.0
     momentum: BelowOne = 0.9  # Muon's
     adam_learning_rate: NonNegative | None = None  # for what Muon leaves to Adam; none: the same rate
+    adam_weight_decay: NonNegative = 0.0  # likewise
     clip: Positive | None = None
     skip_above: Positive | None = None
     skip_limit: Count = 25  # withheld updates in a row that stop the run

@@ -1,7 +1,10 @@
 """Where caches live, and writes that a crash cannot leave half done."""
 
+import errno
 import os
 from pathlib import Path
+
+RUN_LOCK = "ssmjax.lock"  # it also marks a folder as a run's
 
 
 def cache_folder(name: str) -> Path:
@@ -21,3 +24,17 @@ def write_atomically(path: Path, content: bytes) -> None:
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
+
+
+def sync(path: Path) -> None:
+    """Make a file's content, or a folder's list of names, survive a power cut."""
+    if path.is_dir() and os.name != "posix":
+        return
+    descriptor = os.open(path, os.O_RDONLY if path.is_dir() else os.O_RDWR)
+    try:
+        os.fsync(descriptor)
+    except OSError as error:
+        if error.errno not in (errno.EINVAL, errno.ENOTSUP):  # some network drives cannot
+            raise
+    finally:
+        os.close(descriptor)

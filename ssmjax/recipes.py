@@ -29,8 +29,8 @@ def list_recipes() -> dict[str, str]:
     return {name: (plugins.run_file(path).__doc__ or "").splitlines()[0] for name, path in built_in().items()}
 
 
-def load_recipe(recipe: str | Path, changes: Mapping[str, Any]) -> Settings:
-    """The settings of a built-in recipe or a Python file, with `changes`."""
+def load_recipe(recipe: str | Path, changes: Mapping[str, Any], stages: Sequence[str] = ()) -> Settings:
+    """The settings of a built-in recipe or a Python file: only `stages`, if any are named, and with `changes`."""
     from ml_collections import ConfigDict
 
     path = Path(recipe) if str(recipe).endswith(".py") else built_in().get(str(recipe))
@@ -50,15 +50,11 @@ def load_recipe(recipe: str | Path, changes: Mapping[str, Any]) -> Settings:
     written = build(Settings, plugins.relocate(plain(config), lambda file: path.absolute().parent / file))
     if not written.stages:
         raise UserError(f"{path} has no stages. Give the recipe a list of them under 'stages'.")
-    return change(written, changes)
-
-
-def select_stages(settings: Settings, names: Sequence[str]) -> Settings:
-    """Only the named stages, in the recipe's order. No names means all of them."""
-    known = [stage.name for stage in settings.stages]
-    for name in set(names) - set(known):
+    known = [stage.name for stage in written.stages]
+    for name in set(stages) - set(known):
         raise unknown("stage", name, known)
-    return dataclasses.replace(settings, stages=tuple(it for it in settings.stages if it.name in (names or known)))
+    chosen = tuple(stage for stage in written.stages if stage.name in (stages or known))
+    return change(dataclasses.replace(written, stages=chosen), changes)
 
 
 def changes(settings: Mapping[str, Any] | None, data: Paths = (), val_data: Paths = ()) -> dict[str, Any]:
@@ -88,9 +84,7 @@ def change(settings: Settings, changes: Mapping[str, Any]) -> Settings:
     # Absolute paths let `resume` work from any folder.
     changed = build(Settings, plugins.relocate(values, Path.absolute))
     data = dataclasses.replace(
-        changed.data,
-        paths=_absolute(changed.data.paths),
-        validation_paths=_absolute(changed.data.validation_paths),
+        changed.data, paths=_absolute(changed.data.paths), validation_paths=_absolute(changed.data.validation_paths)
     )
     located = tuple(dataclasses.replace(stage, paths=_absolute(stage.paths)) for stage in changed.stages)
     return dataclasses.replace(changed, data=data, stages=located)

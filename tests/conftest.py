@@ -5,6 +5,8 @@ import tempfile
 import pytest
 from hypothesis import settings
 
+import ssmjax
+
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=50, database=None)
 settings.load_profile("seeded")
 
@@ -15,9 +17,8 @@ def pytest_configure(config):
         return
     cache = tempfile.mkdtemp(prefix="ssmjax-tests-")
     os.environ["SSMJAX_CACHE"] = cache
-    os.environ["JAX_COMPILATION_CACHE_DIR"] = os.path.join(cache, "compiled")
-    os.environ["JAX_COMPILATION_CACHE_MAX_SIZE"] = str(2**30)
-    os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0.2"
+    os.environ.pop("JAX_COMPILATION_CACHE_DIR", None)
+    ssmjax.tune_process()  # as the command line does, so that runs here and in child processes agree bit for bit
     os.environ.setdefault("JAX_PLATFORMS", "cpu")
     config.add_cleanup(lambda: shutil.rmtree(cache, ignore_errors=True))
 

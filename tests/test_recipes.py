@@ -16,11 +16,7 @@ def test_text_is_read_by_the_settings_type():
     settings = load_recipe("dlm", {key: Typed(value) for key, value in typed.items()})
     optimizer = settings.stages[1].optimizer
     assert (optimizer.name, optimizer.clip, optimizer.learning_rate) == ("adamw", None, 0.02)
-    assert (settings.rematerialize, settings.data.field, settings.samples.prompts) == (
-        True,
-        "12",
-        ("a, b", ""),
-    )
+    assert (settings.rematerialize, settings.data.field, settings.samples.prompts) == (True, "12", ("a, b", ""))
 
 
 @pytest.mark.parametrize("change", [{"steps": 1.5}, {"seed": -1}, {"optimizer.beta1": 1}, {"seed.x": 1}, {"step": 1}])

@@ -1,5 +1,6 @@
 """The entry point: it gathers the commands, and turns errors into one line and an exit status."""
 
+import gc
 import io
 import sys
 from typing import Any, NoReturn
@@ -48,8 +49,11 @@ def _ignore_late_writes(unraisable: Any) -> None:
 
 def main() -> NoReturn:
     tune_process()
+    gc.set_threshold(100_000)  # importing and tracing make many objects and little garbage
     sys.unraisablehook = _ignore_late_writes
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="backslashreplace")  # a sample may hold what the terminal cannot show
-    sys.exit(run(sys.argv[1:]))
+    status = run(sys.argv[1:])
+    gc.freeze()  # or the interpreter walks all of them again on its way out
+    sys.exit(status)

@@ -16,15 +16,13 @@ ValidationData = Annotated[
     list[str] | None, Option("--val-data", metavar="PATH", help="Held-out data, in place of the last 10%.")
 ]
 Tokenizer = Annotated[
-    str | None,
-    Option(metavar="NAME", help="byte, ascii, char, bpe:N, ids:N, a tokenizer.json or a hub name."),
+    str | None, Option(metavar="NAME", help="byte, ascii, char, bpe:N, ids:N, a tokenizer.json or a hub name.")
 ]
 Steps = Annotated[int | None, Option(metavar="N", help="Steps of each stage that runs.")]
 SequenceLength = Annotated[int | None, Option(metavar="N", help="Tokens in a window.")]
 Precision = Annotated[str | None, Option(metavar="auto|fp32|bf16", help="Precision of matrix products.")]
 Assignments = Annotated[
-    list[str] | None,
-    Option("--set", metavar="KEY=VALUE", help="Change a setting that `info` lists. Repeatable."),
+    list[str] | None, Option("--set", metavar="KEY=VALUE", help="Change a setting that `info` lists. Repeatable.")
 ]
 StopAfter = Annotated[str | None, Option(metavar="TIME", help="Save and stop after this long, such as 35m.")]
 Checkpoint = Annotated[str, Option(metavar="NAME", help="latest, best, or a folder in the run's snapshots.")]

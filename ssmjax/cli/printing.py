@@ -49,21 +49,19 @@ def print_evaluation(result: Mapping[str, Any]) -> None:
     _print_terms(result["terms"])
 
 
+def print_comparison(rows: Sequence[Mapping[str, Any]]) -> None:
+    forms = {"bits_per_byte": ".4f", "loss": ".4f", "seq_len": ",", "parameters": ",", "tokens": ",", "seconds": ",.1f"}
+    body = [(row["run"], *(number(row[key], form) for key, form in forms.items())) for row in rows]
+    print_table([("run", "bits/byte", "loss", "window", "parameters", "tokens", "seconds"), *body], "<>>>>>>")
+
+
 def print_summary(summary: Any) -> None:
     rows = [("stage", "steps", "skipped", "seconds", "tokens/s")]
     terms: dict[str, Any] = {}
     samples: list[str] = []
     for name, stage in summary.stages.items():
         speed = stage["tokens"] / stage["seconds"]
-        rows.append(
-            (
-                name,
-                f"{stage['steps']:,}",
-                f"{stage['skipped']:,}",
-                f"{stage['seconds']:,.1f}",
-                f"{speed:,.0f}",
-            )
-        )
+        rows.append((name, f"{stage['steps']:,}", f"{stage['skipped']:,}", f"{stage['seconds']:,.1f}", f"{speed:,.0f}"))
         scores = stage["scores"]
         terms |= {f"{name}: {term}": score for term, score in scores.items() if term != "loss" or len(scores) == 1}
         samples = stage.get("samples", samples)

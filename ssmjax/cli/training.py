@@ -31,13 +31,7 @@ def train(
     stop_after: options.StopAfter = None,
 ) -> int:
     """Train a recipe. The same command, run again, resumes."""
-    flags = {
-        "steps": steps,
-        "batch_size": batch_size,
-        "seq_len": seq_len,
-        "seed": seed,
-        "precision": precision,
-    }
+    flags = {"steps": steps, "batch_size": batch_size, "seq_len": seq_len, "seed": seed, "precision": precision}
     with terminal_reporter() as reporter:
         summary = ssmjax.train(
             recipe,
@@ -66,12 +60,7 @@ def resume(
     settings = options.gather(assignments, {"steps": steps})
     with terminal_reporter() as reporter:
         summary = ssmjax.resume(
-            run,
-            data=data or (),
-            val_data=val_data or (),
-            settings=settings,
-            stop_after=stop_after,
-            reporter=reporter,
+            run, data=data or (), val_data=val_data or (), settings=settings, stop_after=stop_after, reporter=reporter
         )
     return _close(summary)
 

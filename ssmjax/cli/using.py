@@ -1,4 +1,4 @@
-"""`eval`, `sample`, `info` and `recipes`."""
+"""`eval`, `compare`, `sample`, `info` and `recipes`."""
 
 from typing import Annotated
 
@@ -37,6 +37,19 @@ def evaluate(
 
 
 @commands.command()
+def compare(
+    runs: Annotated[list[str], Argument(metavar="RUN...", help="Run folders.")],
+    data: options.Data = None,
+    seq_len: options.SequenceLength = None,
+    as_json: options.Json = False,
+) -> None:
+    """Tabulate held-out bits per byte, parameters, tokens and time."""
+    with terminal_reporter() as reporter:
+        rows = ssmjax.compare(runs, data=data or (), seq_len=seq_len, reporter=reporter)
+    (printing.print_json if as_json else printing.print_comparison)(rows)
+
+
+@commands.command()
 def sample(
     run: options.Run,
     prompt: Annotated[str, Option(metavar="TEXT", help="The text to continue.")] = "",
@@ -53,13 +66,7 @@ def sample(
     with terminal_reporter() as reporter:
         trained = ssmjax.load(run, checkpoint=checkpoint, precision=precision, reporter=reporter)
     pieces = trained.stream(
-        prompt,
-        max_tokens=max_tokens,
-        temperature=temperature,
-        top_k=top_k,
-        top_p=top_p,
-        stop=stop or (),
-        seed=seed,
+        prompt, max_tokens=max_tokens, temperature=temperature, top_k=top_k, top_p=top_p, stop=stop or (), seed=seed
     )
     printing.print_text(prompt + next(pieces, ""), end="")  # a prompt that is refused is not printed
     for piece in pieces:

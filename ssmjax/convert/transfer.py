@@ -46,12 +46,7 @@ def import_nx(
 
 
 def export(
-    run: str | Path,
-    *,
-    format: str,
-    out: str | Path,
-    checkpoint: str = "latest",
-    reporter: Reporter | None = None,
+    run: str | Path, *, format: str, out: str | Path, checkpoint: str = "latest", reporter: Reporter | None = None
 ) -> list[Path]:
     """Write a run's weights into the new or empty folder `out`. Returns the files."""
     if format not in _WRITERS:

@@ -65,11 +65,7 @@ def _open_named(folder: Path, settings: DataSettings, tokenizer: Tokenizer | Non
             f"The token store {folder} was made with another tokenizer ({own.name}) than the model's "
             f"({tokenizer.name}). Give --data the original files."
         )
-    if tokenizer is None and settings.tokenizer not in (
-        DataSettings.tokenizer,
-        own.name,
-        own.name.split(":")[0],
-    ):
+    if tokenizer is None and settings.tokenizer not in (DataSettings.tokenizer, own.name, own.name.split(":")[0]):
         reporter.warn(f"The token store {folder} keeps its tokenizer, {own.name}, in place of {settings.tokenizer}.")
     _show_warnings(corpus, [], reporter)
     return corpus

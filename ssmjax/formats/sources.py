@@ -12,6 +12,7 @@ from typing import Literal
 
 from ssmjax.config import DataSettings
 from ssmjax.errors import UserError
+from ssmjax.files import RUN_LOCK
 from ssmjax.formats import records, text, token_files
 from ssmjax.formats.streams import COMPRESSED_SUFFIXES, Listener, read_blocks, reading
 from ssmjax.reporting import Reporter
@@ -97,6 +98,8 @@ def _walk(folder: Path) -> Iterator[Path]:
     with reading(folder):
         entries = [entry for entry in folder.iterdir() if not entry.name.startswith(".")]
     for entry in entries:
+        if entry.is_dir() and os.path.exists(entry / RUN_LOCK):  # `--data .` must not read its own run
+            continue
         if entry.is_dir() and not entry.is_symlink():  # following links could go round for ever
             yield from _walk(entry)
         else:

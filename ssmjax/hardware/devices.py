@@ -1,12 +1,15 @@
 """What JAX's devices are and can do."""
 
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Literal
 
 import jax
 
 from ssmjax.config import Precision
+from ssmjax.errors import RunError
 
 
 def describe_devices() -> dict[str, Any]:
@@ -43,3 +46,16 @@ def peak_memory_bytes() -> int | None:
     import resource
 
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+
+
+@contextmanager
+def explaining_memory() -> Iterator[None]:
+    try:
+        yield
+    except (MemoryError, ValueError, jax.errors.JaxRuntimeError) as error:
+        if not (isinstance(error, MemoryError) or "RESOURCE_EXHAUSTED" in str(error) or "Out of memory" in str(error)):
+            raise
+        raise RunError(
+            "Out of memory. Halve --batch-size and double the setting accumulation, which trains the same way; "
+            "or --set rematerialize=true; or choose a smaller model."
+        ) from error

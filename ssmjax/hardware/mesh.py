@@ -19,6 +19,3 @@ class Placement:
 
     def replicate(self, tree: Any) -> Any:
         return jax.device_put(tree, self.everywhere)
-
-    def split(self, tree: Any) -> Any:
-        return jax.device_put(tree, self.by_rows)

@@ -9,9 +9,6 @@ from ssmjax.arrays import Batch
 from ssmjax.ops.losses import Mean
 from ssmjax.reporting import Reporter
 
-_TOKENS_A_BATCH = 4096
-_LOGITS_A_BATCH = 2**26
-
 
 def windows(tokens: np.ndarray, seq_len: int, rows: int) -> Iterator[Batch]:
     """Every token but the first is a target exactly once. `mask` is false on the last batch's padding."""
@@ -26,13 +23,13 @@ def average(
     score: Callable[[Batch, int], dict[str, Mean]],
     tokens: np.ndarray,
     seq_len: int,
-    vocabulary_size: int,
+    rows: int,
     reporter: Reporter,
 ) -> dict[str, np.ndarray]:
     """The float64 mean of each term that `score(batch, batch number)` returns and that had anything to score."""
     seq_len = min(seq_len, len(tokens) - 1)
     needed = -(-(len(tokens) - 1) // seq_len)
-    rows = min(needed, max(1, min(_TOKENS_A_BATCH, _LOGITS_A_BATCH // vocabulary_size) // seq_len))
+    rows = min(needed, rows)
     sums: dict[str, np.ndarray] = {}
     weights: dict[str, float] = {}
     with reporter.task("evaluating", -(-needed // rows)) as advance:

@@ -27,6 +27,7 @@ class TrainedModel:
     model: LanguageModel
     params: Params  # NumPy arrays, for the parts that have been trained or imported
     tokenizer: Tokenizer
+    _folder: RunFolder
     _settings: Settings
     _progress: Progress
 
@@ -52,17 +53,18 @@ class TrainedModel:
 
 
 def load(
-    run: str | Path,
-    *,
-    checkpoint: str = "latest",
-    precision: Precision | None = None,
-    reporter: Reporter | None = None,
+    run: str | Path, *, checkpoint: str = "latest", precision: Precision | None = None, reporter: Reporter | None = None
 ) -> TrainedModel:
-    """Open a run. `checkpoint` is "latest", "best", or the name of a folder in its `snapshots`."""
+    """Open a run. `checkpoint` is "latest", "best", or the name of a folder in its `snapshots`.
+
+    `run` may also be the path of such a folder.
+    """
     folder = RunFolder(run)
+    if folder.path.parent.name == "snapshots" and not folder.exists():
+        folder, checkpoint = RunFolder(folder.path.parent.parent), folder.path.name
     settings, tokenizer = folder.settings(), folder.tokenizer()
     if precision is not None:
         settings = build(Settings, dataclasses.asdict(settings) | {"precision": precision})
     snapshot = folder.snapshots.open(checkpoint, reporter or Reporter())
     model = build_model(settings, tokenizer.vocabulary_size)
-    return TrainedModel(model, snapshot.weights(), tokenizer, settings, snapshot.progress)
+    return TrainedModel(model, snapshot.weights(), tokenizer, folder, settings, snapshot.progress)

@@ -9,8 +9,9 @@ from ssmjax.errors import UserError
 from ssmjax.hardware.devices import resolve_precision
 from ssmjax.models.contract import LanguageModel
 from ssmjax.models.dlm.model import DLM
+from ssmjax.models.ssm import SSM
 
-MODELS: dict[str, type[LanguageModel]] = {"dlm": DLM}
+MODELS: dict[str, type[LanguageModel]] = {"dlm": DLM, "ssm": SSM}
 _OF_THE_RUN = ("precision", "rematerialize")
 
 

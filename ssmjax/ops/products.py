@@ -1,6 +1,6 @@
 """Matrix products in either precision. Inputs, results and gradients are always float32."""
 
-from typing import Literal
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
@@ -8,18 +8,18 @@ from jaxtyping import Array, Float
 
 
 def product(
-    x: Float[Array, "*rows inner"],
-    weight: Float[Array, "inner outer"],
-    precision: Literal["fp32", "bf16"] = "fp32",
+    x: Float[Array, "*rows inner"], weight: Float[Array, "inner outer"], precision: Literal["fp32", "bf16"] = "fp32"
 ) -> Float[Array, "*rows outer"]:
-    rows = x.reshape(-1, x.shape[-1])
-    # Without HIGHEST, a GPU rounds float32 operands to tf32 and a TPU to bf16.
+    # With one axis of rows, a CPU takes the weight's gradient without transposing anything. But merging
+    # axes would undo the batch's split across several devices.
+    rows = x.reshape(-1, x.shape[-1]) if jax.device_count() == 1 else x
+    # Without "highest", a GPU rounds float32 operands to tf32 and a TPU to bf16.
     result = _bf16_product(rows, weight) if precision == "bf16" else jnp.dot(rows, weight, precision="highest")
     return result.reshape(*x.shape[:-1], weight.shape[-1])
 
 
-def _accumulate(left: Array, right: Array) -> Array:
-    return jnp.dot(left, right, preferred_element_type=jnp.float32)
+def _accumulate(left: Array, right: Array, axes: Any = 1) -> Array:
+    return jnp.tensordot(left, right, axes, preferred_element_type=jnp.float32)
 
 
 @jax.custom_vjp
@@ -36,7 +36,8 @@ def _backward(operands: tuple[Array, Array], cotangent: Array) -> tuple[Array, A
     # Autodiff would leave the cotangent in float32, and with it two of the three products.
     x, weight = operands
     cotangent = cotangent.astype(jnp.bfloat16)
-    return _accumulate(cotangent, weight.T), _accumulate(x.T, cotangent)
+    rows = tuple(range(x.ndim - 1))
+    return _accumulate(cotangent, weight.T), _accumulate(x, cotangent, (rows, rows))
 
 
 _bf16_product.defvjp(_forward, _backward)

@@ -28,10 +28,7 @@ def as_stored(settings: dict[str, Any]) -> dict[str, Any]:
 
 def copy_into(run: Path, settings: dict[str, Any]) -> None:
     def copy(file: Path) -> Path:
-        for path, content in (
-            (run / _place(file), file.read_bytes()),
-            (cache_folder("trusted") / _digest(file), b""),
-        ):
+        for path, content in ((run / _place(file), file.read_bytes()), (cache_folder("trusted") / _digest(file), b"")):
             path.parent.mkdir(parents=True, exist_ok=True)
             write_atomically(path, content)
         return file

@@ -16,13 +16,13 @@ from ssmjax.config import Settings
 from ssmjax.data.counts import Counts
 from ssmjax.data.tokenizers import Tokenizer, load_tokenizer
 from ssmjax.errors import UserError
-from ssmjax.runs import code, manifest
+from ssmjax.files import RUN_LOCK, sync
+from ssmjax.runs import code, logs, manifest
 from ssmjax.runs.manifest import Manifest
 from ssmjax.runs.saver import write_failure
 from ssmjax.runs.snapshots import Progress, Snapshots
 from ssmjax.validation import build
 
-_LOCK = "ssmjax.lock"
 _HELD_OUT = "held_out.npz"
 
 
@@ -65,14 +65,26 @@ class RunFolder:
         """Refuse to write into anything but a run, an empty folder, or a run whose creation was cut short."""
         if self.exists():
             self.manifest()
-        elif self.path.is_file() or (any(self.path.glob("*")) and not (self.path / _LOCK).exists()):
+        elif self.path.is_file() or (any(self.path.glob("*")) and not (self.path / RUN_LOCK).exists()):
             raise UserError(f"{self.path} exists and is not a run, so it is left alone. Choose another --out.")
+        elif self.has_trained():
+            raise UserError(
+                f"{self.path} holds training but no {manifest.NAME}. Restore that, or choose another --out."
+            )
+
+    def has_trained(self) -> bool:
+        log = self.path / logs.METRICS
+        return any(self.snapshots.folder.glob("[1-9]*")) or (log.exists() and log.stat().st_size > 0)
+
+    def is_blank(self) -> bool:
+        """Whether it holds nothing to lose, as after a first step that did not fit in memory."""
+        return not self.exists() or (bool(self.manifest().settings["stages"]) and not self.has_trained())
 
     @contextmanager
     def claim(self) -> Iterator[None]:
         """Be the folder's only writer. The system releases the lock however the process ends."""
         self.check_writable()
-        lock = filelock.FileLock(self.path / _LOCK, blocking=False)
+        lock = filelock.FileLock(self.path / RUN_LOCK, blocking=False)
         try:
             self.path.mkdir(parents=True, exist_ok=True)
             lock.acquire()
@@ -97,12 +109,14 @@ class RunFolder:
         steps: Mapping[str, int] | None = None,
     ) -> None:
         """Fill a claimed folder. The manifest comes last: until it is there, this can simply be done again."""
+        (self.path / manifest.NAME).unlink(missing_ok=True)
         shutil.rmtree(self.snapshots.folder, ignore_errors=True)
         (self.path / "tokenizer").mkdir(exist_ok=True)
         tokenizer.save(self.path / "tokenizer")
         code.copy_into(self.path, dataclasses.asdict(settings))
         if held_out is not None and held_out.counts is not None:
             np.savez(self.path / _HELD_OUT, tokens=held_out.tokens, **vars(held_out.counts))
+            sync(self.path / _HELD_OUT)
         if weights:
             self.snapshots.save(Progress(part_steps=dict(steps or {})), weights, {})
         description.write(self.path)

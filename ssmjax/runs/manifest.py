@@ -34,6 +34,7 @@ class Manifest:
     parents: dict[str, str]  # the hash of each part that the run started from
     device: dict[str, Any]
     versions: dict[str, str] = field(default_factory=_versions)
+    resumed_on: list[dict[str, Any]] = field(default_factory=list)  # other devices and versions that took it up
 
     @classmethod
     def read(cls, folder: Path) -> "Manifest":
@@ -53,9 +54,17 @@ class Manifest:
         stored = {"format_version": FORMAT_VERSION, **dataclasses.asdict(self)}
         write_atomically(folder / NAME, json.dumps(stored, indent=2).encode() + b"\n")
 
+    def continued_as(self, new: "Manifest") -> "Manifest":
+        """With the settings of `new`, and a record of where it runs if that is somewhere new."""
+        first, now = ({"device": it.device, "versions": it.versions} for it in (self, new))
+        known = now in [first, *self.resumed_on]
+        return dataclasses.replace(self, settings=new.settings, resumed_on=self.resumed_on + ([] if known else [now]))
+
     def differences(self, new: "Manifest") -> list[str]:
         """What keeps `new` from being a continuation of this run."""
-        found = [f"the {name} changed" for name in self.hashes if new.hashes.get(name) != self.hashes[name]]
+        found = [
+            f"the {name} changed" for name in self.hashes | new.hashes if new.hashes.get(name) != self.hashes.get(name)
+        ]
         if new.parents != self.parents:
             found.append("the weights given with --init-from changed")
         before, after = _binding(self.settings), _binding(new.settings)

@@ -10,7 +10,7 @@ from ssmjax.arrays import Params
 from ssmjax.config import SaveSettings
 from ssmjax.errors import RunError
 from ssmjax.runs.logs import Logs
-from ssmjax.runs.snapshots import Progress, Snapshots
+from ssmjax.runs.snapshots import Progress, Snapshots, checkpointer
 
 
 class Saver:
@@ -19,10 +19,14 @@ class Saver:
         self._worker = ThreadPoolExecutor(1, "save")
         self._pending: Future[None] | None = None
 
-    def start(self, progress: Progress, weights: Params, training_state: dict[str, np.ndarray]) -> None:
+    def start(self, progress: Progress, weights: Params, training_state: dict[str, np.ndarray], prune: bool) -> None:
         """The arrays must be copies that training will not touch."""
         self.wait()
-        self._pending = self._worker.submit(self._save, copy.deepcopy(progress), weights, training_state)
+        self._pending = self._worker.submit(self._save, copy.deepcopy(progress), weights, training_state, prune)
+
+    def warm_up(self) -> None:
+        """Import Orbax, which is slow, while the caller has something else to wait for."""
+        checkpointer()
 
     def check(self) -> None:
         if self._pending is not None and self._pending.done():
@@ -36,10 +40,11 @@ class Saver:
     def close(self) -> None:
         self._worker.shutdown()
 
-    def _save(self, progress: Progress, weights: Params, training_state: dict[str, np.ndarray]) -> None:
+    def _save(self, progress: Progress, weights: Params, training_state: dict[str, np.ndarray], prune: bool) -> None:
         self._logs.sync()
         self._snapshots.save(progress, weights, training_state)
-        self._snapshots.prune(self._settings)
+        if prune:
+            self._snapshots.prune(self._settings)
 
 
 def write_failure(run: object, error: BaseException) -> RunError:

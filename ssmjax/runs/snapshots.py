@@ -5,7 +5,6 @@ Each is written under a temporary name and renamed when whole, and lists a check
 
 import dataclasses
 import json
-import os
 import re
 import shutil
 import zlib
@@ -18,6 +17,7 @@ import numpy as np
 from ssmjax import arrays
 from ssmjax.config import SaveSettings
 from ssmjax.errors import UserError, unknown
+from ssmjax.files import sync
 from ssmjax.reporting import Reporter
 from ssmjax.runs.logs import finite_or_none
 
@@ -45,10 +45,10 @@ class Snapshot:
     progress: Progress
 
     def weights(self) -> arrays.Params:
-        return arrays.unflatten(_checkpointer().restore(self.path.absolute() / "weights"))
+        return arrays.unflatten(checkpointer().restore(self.path.absolute() / "weights"))
 
     def training_state(self) -> dict[str, np.ndarray]:
-        return _checkpointer().restore(self.path.absolute() / "training")
+        return checkpointer().restore(self.path.absolute() / "training")
 
 
 class Snapshots:
@@ -68,15 +68,15 @@ class Snapshots:
             partial.mkdir(parents=True)
             for name, tree in (("weights", arrays.flatten(weights)), ("training", training_state)):
                 if tree:
-                    _checkpointer().save(partial / name, tree)
+                    checkpointer().save(partial / name, tree)
             files = [path for path in partial.rglob("*") if path.is_file()]
             checksums = {path.relative_to(partial).as_posix(): _checksum(path) for path in files}
             record = {**finite_or_none(dataclasses.asdict(progress)), "checksums": checksums}
             (partial / _RECORD).write_text(json.dumps(record, indent=2))
-            for path in [*files, partial / _RECORD]:
-                with path.open("r+b") as file:
-                    os.fsync(file.fileno())
+            for path in [*partial.rglob("*"), partial]:
+                sync(path)
             partial.rename(self.folder / f"{progress.position}-{progress.stage}-{progress.step:07d}")
+            sync(self.folder)
         finally:
             shutil.rmtree(partial, ignore_errors=True)
 
@@ -146,7 +146,7 @@ def _checksum(path: Path) -> int:
     return checksum
 
 
-def _checkpointer() -> Any:
+def checkpointer() -> Any:
     import orbax.checkpoint as orbax
 
     return orbax.PyTreeCheckpointer()

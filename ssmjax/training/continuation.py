@@ -6,7 +6,6 @@ from collections.abc import Collection, Sequence
 from ssmjax.config import Settings
 from ssmjax.errors import UserError
 from ssmjax.inference.trained import TrainedModel
-from ssmjax.models.contract import LanguageModel
 from ssmjax.reporting import Reporter
 from ssmjax.runs.folder import RunFolder
 from ssmjax.runs.manifest import Manifest
@@ -23,10 +22,7 @@ def adopt(settings: Settings, source: TrainedModel, changed: Collection[str]) ->
             f"--init-from holds a {theirs.model['name']} model, but the recipe trains a {ours['name']} one. "
             "Choose a recipe for that model."
         )
-    if "data.tokenizer" in changed and settings.data.tokenizer not in (
-        theirs.data.tokenizer,
-        source.tokenizer.name,
-    ):
+    if "data.tokenizer" in changed and settings.data.tokenizer not in (theirs.data.tokenizer, source.tokenizer.name):
         raise UserError(f"--init-from brings its own tokenizer, {source.tokenizer.name}. Leave --tokenizer out.")
     model = dict(theirs.model)
     for name, value in ours.items():
@@ -38,17 +34,28 @@ def adopt(settings: Settings, source: TrainedModel, changed: Collection[str]) ->
     return dataclasses.replace(settings, model=model, data=data)
 
 
-def refuse_untrained(recipe: Settings, stages: Sequence[Stage], model: LanguageModel, given: Collection[str]) -> None:
-    """A stage must not freeze random weights only because the stage that trains them was left out."""
-    trainers = {part: it.name for it in recipe.stages for part in trainable_parts(it, model, build_objective(it))}
-    running, ready = {stage.settings.name for stage in stages}, set(given)
-    for stage in stages:
-        ready |= set(stage.trainable)
-        used = stage.objective.parts(model)
-        if lacking := [part for part in used if part not in ready and trainers.get(part, "") not in {"", *running}]:
-            raise UserError(
-                f"Stage {stage.settings.name} builds on {', '.join(lacking)}, which nothing has trained. Give "
-                f"--init-from a run that has them, add --stage {trainers[lacking[0]]}, or --set allow_untrained=true."
+def check_left_out(
+    recipe: Settings, settings: Settings, stages: Sequence[Stage], given: Collection[str], reporter: Reporter
+) -> None:
+    """Leaving a stage out must not freeze random weights, nor quietly outdate the part that it once trained."""
+    model, running = stages[0].model, [stage.settings.name for stage in stages]
+    for absent in (stage for stage in recipe.stages if stage.name not in running):
+        objective = build_objective(absent)
+        parts, ready = set(trainable_parts(absent, model, objective)), set(given)
+        for stage in stages:
+            ready |= set(stage.trainable)
+            lacking = parts.intersection(stage.objective.parts(model)) - ready
+            if lacking and not settings.allow_untrained:
+                raise UserError(
+                    f"Stage {stage.settings.name} builds on {', '.join(sorted(lacking))}, which nothing has trained. "
+                    f"Give --init-from a run that has it, add --stage {absent.name}, or --set allow_untrained=true."
+                )
+        retrained = {part for stage in stages for part in stage.trainable}
+        beneath, kept = retrained.intersection(objective.parts(model)), parts.intersection(given) - retrained
+        if beneath and kept:
+            reporter.warn(
+                f"{', '.join(sorted(kept))} was trained on the old {', '.join(sorted(beneath))} and will no longer "
+                f"match. Add --stage {absent.name} to train it again."
             )
 
 
@@ -66,12 +73,13 @@ def settle_steps(folder: RunFolder, settings: Settings, progress: Progress, repo
     stages = []
     stored = [stage["steps"] for stage in folder.manifest().settings["stages"]]
     for position, (stage, steps) in enumerate(zip(settings.stages, stored, strict=True), 1):
-        if stage.steps < steps:
+        built_on = position < progress.position
+        if stage.steps < steps and not built_on:
             raise UserError(
                 f"{folder.path} cannot be resumed: stages.{stage.name}.steps was {steps} and is now {stage.steps}. "
-                f"Steps can only be raised: give --steps {steps} or more, use `ssmjax resume`, or choose a new --out."
+                f"Steps can only be raised: add --set stages.{stage.name}.steps={steps}, or choose a new --out."
             )
-        if stage.steps > steps and position < progress.position:
+        if stage.steps != steps and built_on:
             reporter.warn(f"Stage {stage.name} stays at {steps:,} steps, because later stages were trained on it.")
-        stages.append(dataclasses.replace(stage, steps=steps) if position < progress.position else stage)
+        stages.append(dataclasses.replace(stage, steps=steps) if built_on else stage)
     return dataclasses.replace(settings, stages=tuple(stages))

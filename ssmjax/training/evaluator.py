@@ -1,5 +1,6 @@
 """`evaluate`: everything that a run's weights can be scored on."""
 
+import dataclasses
 import math
 from pathlib import Path
 from typing import Any
@@ -12,7 +13,7 @@ from ssmjax.data.corpus import load_corpus
 from ssmjax.errors import UserError
 from ssmjax.inference.trained import TrainedModel, load
 from ssmjax.reporting import Reporter
-from ssmjax.runs.folder import HeldOut, RunFolder
+from ssmjax.runs.folder import HeldOut
 from ssmjax.training.objectives.contract import Objective
 from ssmjax.training.objectives.language import NextToken
 from ssmjax.training.objectives.registry import OBJECTIVES, build_objective
@@ -36,7 +37,7 @@ def evaluate(
     """
     reporter = reporter or Reporter()
     trained = load(run, checkpoint=checkpoint, precision=precision, reporter=reporter)
-    held_out = RunFolder(run).held_out()
+    held_out = trained._folder.held_out()
     whole = {"data.validation_fraction": 0, "data.validation_paths": ()}
     reading = recipes.change_data(trained._settings, recipes.changes(settings, data) | whole)
     if data:
@@ -48,13 +49,14 @@ def evaluate(
         raise UserError(f"{cause}. Give the text to score with --data.")
 
     stages = trained._settings.stages
-    last = stages[trained._progress.position - 1] if stages else StageSettings("none", seq_len=128)
-    window = last.seq_len if seq_len is None else build(StageSettings, {"name": "a", "seq_len": seq_len}).seq_len
-    boundary = trained.tokenizer.end_of_text if last.reset_at_documents else None
+    last = stages[trained._progress.position - 1] if stages else StageSettings("imported", seq_len=128)
+    window = last.seq_len if seq_len is None else build(StageSettings, {"name": "any", "seq_len": seq_len}).seq_len
+    shape = dataclasses.replace(last, seq_len=window, batch_size=max(1, last.batch_size * last.seq_len // window))
     terms: Scores = {}
-    for objective in _objectives(trained):
+    for objective, resets in _objectives(trained):
         if not (isinstance(objective, NextToken) and "next_token" in terms):
-            terms |= score(trained.model, objective, trained.params, held_out, window, boundary, reporter)
+            boundary = trained.tokenizer.end_of_text if resets else None
+            terms |= score(trained.model, objective, trained.params, held_out, shape, boundary, reporter)
     terms.pop("loss", None)  # each objective's own sum; its terms say more
 
     targets, lengths = held_out.tokens[1:], trained.tokenizer.byte_lengths()
@@ -64,8 +66,10 @@ def evaluate(
     return {"loss": loss, "bits_per_byte": bits, "tokens": len(targets), "seq_len": window, "terms": terms}
 
 
-def _objectives(trained: TrainedModel) -> list[Objective]:
-    """The built-in objectives and the run's own, with the run's settings, that these weights can be scored on."""
-    own = {stage.objective["name"]: build_objective(stage) for stage in trained._settings.stages}
-    candidates = {name: kind() for name, kind in OBJECTIVES.items()} | own
-    return [objective for objective in candidates.values() if objective.can_score(trained.model, trained.params)]
+def _objectives(trained: TrainedModel) -> list[tuple[Objective, bool]]:
+    """Each objective that these weights can be scored on, as the run used it, and whether it reset at documents."""
+    stages = trained._settings.stages
+    resets = any(stage.reset_at_documents for stage in stages)
+    candidates = {name: (kind(), resets and kind.follows_state) for name, kind in OBJECTIVES.items()}
+    candidates |= {stage.objective["name"]: (build_objective(stage), stage.reset_at_documents) for stage in stages}
+    return [pair for pair in candidates.values() if pair[0].can_score(trained.model, trained.params)]

@@ -4,6 +4,7 @@ import math
 import time
 from collections import defaultdict
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, field
 from typing import Any
@@ -23,7 +24,7 @@ from ssmjax.runs.folder import HeldOut
 from ssmjax.runs.logs import Logs
 from ssmjax.runs.saver import Saver
 from ssmjax.runs.snapshots import Progress
-from ssmjax.training.scoring import score
+from ssmjax.training.scoring import Scores, score
 from ssmjax.training.stage import Stage
 from ssmjax.training.step import TrainState
 from ssmjax.training.stopping import Stop
@@ -61,6 +62,8 @@ class StageLoop:
         self._spent: dict[str, float] = defaultdict(float)  # seconds on other things since the last line
         self._clock = 0.0
         self._skipped_in_a_row = 0
+        self._gave_up = False
+        self._is_last = position == len(run.settings.stages)
         self._status = ""
 
     def train(self) -> None:
@@ -72,7 +75,7 @@ class StageLoop:
             closing(prefetch(stage.inputs, steps)) as batches,
         ):
             with self._timed("compile_seconds"):
-                stage.step.lower(self.state, self.frozen, stage.inputs(steps[0])).compile()
+                self._compile(steps[0])
             self._clock = time.perf_counter()
             running = None  # metrics are read one step late, so the device works while the host logs
             for step in steps:
@@ -83,23 +86,33 @@ class StageLoop:
                     self._record(self._finish(running, advance), set())
                 running = metrics
                 run.saver.check()
-                stopping = run.stop.reason is not None or self._stuck()
+                stopping = run.stop.reason is not None or self._gave_up
                 duties = self._duties(step, stopping)
                 if duties or metrics["loss"].is_ready():  # a CPU runs a very small step on the spot
                     self._record(self._finish(metrics, advance), duties)
                     running = None
                 if stopping:
                     break
-        if self._stuck():
+        if self._gave_up:
             run.saver.wait()
             raise RunError(
-                f"Stage {self.name} withheld {self._skipped_in_a_row} updates in a row: their gradients were not "
-                "finite, or above optimizer.skip_above. The last good weights are saved. Continue from them with "
-                "--init-from, a new --out, and a lower optimizer.learning_rate or a higher threshold."
+                f"Stage {self.name} withheld {stage.settings.optimizer.skip_limit} updates in a row: their gradients "
+                "were not finite, or above optimizer.skip_above. Start a new --out with a lower learning rate or a "
+                "higher threshold, and --init-from RUN/snapshots/NAME for a checkpoint from before the trouble."
             )
 
-    def _stuck(self) -> bool:
-        return self._skipped_in_a_row >= self.stage.settings.optimizer.skip_limit
+    def _compile(self, first: int) -> None:
+        """Compile the step, and meanwhile rehearse the duties: they get compiled too, and fail now if they will."""
+        run, stage = self.run, self.stage
+        lowered = stage.step.lower(self.state, self.frozen, stage.inputs(first))
+        one_batch = HeldOut(run.held_out.tokens[: stage.settings.batch_size * stage.settings.seq_len + 1], None)
+        with ThreadPoolExecutor(2, "rehearse") as workers:
+            jobs = [workers.submit(self._score, one_batch, Reporter()), workers.submit(run.saver.warm_up)]
+            if self._is_last or run.settings.samples.every_steps:
+                jobs.append(workers.submit(self._generate, min(1, run.settings.samples.tokens)))
+            lowered.compile()
+        for job in jobs:
+            job.result()
 
     def _duties(self, step: int, stopping: bool) -> set[str]:
         settings, last = self.run.settings, step == self.stage.settings.steps
@@ -110,8 +123,7 @@ class StageLoop:
         overdue = time.monotonic() - self.run.saved_at >= 60 * (settings.save.every_minutes or math.inf)
         due = {
             "evaluate": last or every(settings.evaluation.every_steps),
-            "sample": (last and self.run.progress.position == len(settings.stages))
-            or every(settings.samples.every_steps),
+            "sample": (last and self._is_last) or every(settings.samples.every_steps),
             "save": last or stopping or overdue or every(settings.save.every_steps),
         }
         return {duty for duty, is_due in due.items() if is_due}
@@ -125,15 +137,11 @@ class StageLoop:
         progress.step += 1
         for part in stage.trainable:
             progress.part_steps[part] = progress.part_steps.get(part, 0) + 1
-        increments = {
-            "steps": 1,
-            "tokens": stage.tokens_a_step,
-            "seconds": seconds,
-            "skipped": values["skipped"],
-        }
+        increments = {"steps": 1, "tokens": stage.tokens_a_step, "seconds": seconds, "skipped": values["skipped"]}
         for name, increment in increments.items():
             totals[name] += increment
         self._skipped_in_a_row = self._skipped_in_a_row + 1 if values["skipped"] else 0
+        self._gave_up |= self._skipped_in_a_row >= stage.settings.optimizer.skip_limit
         speed = totals["tokens"] / totals["seconds"]
         advance(1, f"loss {values['loss']:.3f}{self._status}  {speed:,.0f} tokens/s")
         factor = stage.lr_factor(progress.step)
@@ -172,15 +180,14 @@ class StageLoop:
         if "save" in duties:
             run.weights = run.weights | trained
             progress.metrics_lines, progress.sample_lines = run.logs.metrics.count, run.logs.samples.count
-            run.saver.start(progress, run.weights, rest)
+            # Weights whose updates are being withheld may have diverged, so they displace no older checkpoint.
+            run.saver.start(progress, run.weights, rest, prune=not (self._skipped_in_a_row or self._gave_up))
             run.saved_at = time.monotonic()
         if duties:
             self._clock = time.perf_counter()
 
     def _evaluate(self) -> Line:
-        run, stage = self.run, self.stage
-        params, seq_len = self.frozen | self.state.params, stage.settings.seq_len
-        scores = score(stage.model, stage.objective, params, run.held_out, seq_len, stage.boundary, run.reporter)
+        scores = self._score(self.run.held_out, self.run.reporter)
         if not scores:
             return {}
         self.totals["scores"] = scores
@@ -188,17 +195,25 @@ class StageLoop:
         baselines = {name: term["baselines"] for name, term in scores.items() if term["baselines"]}
         return {f"val_{name}": term["value"] for name, term in scores.items()} | {"baselines": baselines}
 
+    def _score(self, held_out: HeldOut, reporter: Reporter) -> Scores:
+        stage, params = self.stage, self.frozen | self.state.params
+        return score(stage.model, stage.objective, params, held_out, stage.settings, stage.boundary, reporter)
+
     def _sample(self) -> None:
+        samples = self._generate(self.run.settings.samples.tokens)
+        self.totals["samples"] = [prompt + text for prompt, text in samples]
+        for prompt, text in samples:
+            place = {"stage": self.name, "step": self.run.progress.step}
+            self.run.logs.samples.write(place | {"prompt": prompt, "text": text})
+
+    def _generate(self, tokens: int) -> list[tuple[str, str]]:
         run, model, wanted = self.run, self.stage.model, self.run.settings.samples
         params = run.weights | self.frozen | self.state.params
-        if not wanted.tokens or not all(name in params for name in model.language_parts()):
-            return
-        sampling = Sampling(max_tokens=wanted.tokens, temperature=wanted.temperature, seed=run.settings.seed)
-        needed = {name: params[name] for name in model.language_parts()}
-        texts = complete(model, self.stage.placement.replicate(needed), run.tokenizer, wanted.prompts, sampling)
-        self.totals["samples"] = [prompt + text for prompt, text in zip(wanted.prompts, texts, strict=True)]
-        for prompt, text in zip(wanted.prompts, texts, strict=True):
-            run.logs.samples.write({"stage": self.name, "step": run.progress.step, "prompt": prompt, "text": text})
+        if not (tokens and wanted.prompts and all(name in params for name in model.language_parts())):
+            return []
+        needed = jax.device_put(jax.device_get({name: params[name] for name in model.language_parts()}))
+        sampling = Sampling(max_tokens=tokens, temperature=wanted.temperature, seed=run.settings.seed)
+        return list(zip(wanted.prompts, complete(model, needed, run.tokenizer, wanted.prompts, sampling), strict=True))
 
     @contextmanager
     def _timed(self, name: str) -> Iterator[None]:

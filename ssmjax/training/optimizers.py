@@ -12,16 +12,18 @@ from ssmjax import arrays
 from ssmjax.config import OptimizerSettings
 from ssmjax.models.contract import LanguageModel
 
+# Each is the odd quintic nearest to 1 on the range that the one before leaves, from [0.015, 1], with 2% to spare
+# for rounding. These three steps train as well as Muon's usual five.
+_POLYNOMIALS = ((7.7545, -21.5773, 15.2816), (3.3682, -2.4323, 0.4733), (2.3839, -1.6929, 0.3974))
+
 
 def build_optimizer(settings: OptimizerSettings, model: LanguageModel) -> optax.GradientTransformation:
     moments = optax.scale_by_adam(settings.beta1, settings.beta2, settings.epsilon)
     descend = optax.scale_by_learning_rate(settings.learning_rate)
-    # Gains, biases and decay rates have a meaningful size of their own, so only matrices are decayed.
-    decay = optax.add_decayed_weights(settings.weight_decay, lambda tree: jax.tree.map(lambda x: x.ndim > 1, tree))
     if settings.name == "adam":
-        return optax.chain(decay, moments, descend)
+        return optax.chain(_decay(settings.weight_decay), moments, descend)
     if settings.name == "adamw":
-        return optax.chain(moments, decay, descend)
+        return optax.chain(moments, _decay(settings.weight_decay), descend)
 
     plan = arrays.flatten(model.plan())
 
@@ -33,36 +35,49 @@ def build_optimizer(settings: OptimizerSettings, model: LanguageModel) -> optax.
     muon = optax.chain(
         optax.trace(settings.momentum, nesterov=True),
         optax.stateless(lambda updates, _: orthogonalize_all(updates, model.precision)),
-        optax.add_decayed_weights(settings.weight_decay),
+        _decay(settings.weight_decay),
         descend,
     )
-    return optax.partition({"muon": muon, "adam": optax.chain(moments, optax.scale(-adam_rate))}, labels)
+    adam = optax.chain(moments, _decay(settings.adam_weight_decay), optax.scale(-adam_rate))
+    return optax.partition({"muon": muon, "adam": adam}, labels)
+
+
+def _decay(rate: float) -> optax.GradientTransformation:
+    """Gains, biases and forgetting rates have a meaningful size of their own, so only matrices are decayed."""
+    return optax.stateless_with_tree_map(lambda update, x: update + rate * x if rate and x.ndim > 1 else update)
 
 
 @jax.named_scope("newton_schulz")
 def orthogonalize_all(matrices: Any, precision: str) -> Any:
-    """Muon's direction for each [inputs, outputs] matrix. Those of one shape go through together."""
+    """Muon's direction for each [inputs, outputs] matrix. Those of one shape, either way up, go through together."""
     leaves, structure = jax.tree.flatten(matrices)
+    wide = [leaf if leaf.shape[0] <= leaf.shape[1] else leaf.T for leaf in leaves]
     groups = defaultdict(list)
-    for index, leaf in enumerate(leaves):
+    for index, leaf in enumerate(wide):
         groups[leaf.shape].append(index)
-    for (inputs, outputs), indices in groups.items():
-        stack = jnp.stack([leaves[index] for index in indices])
-        stack = _orthogonalize(stack, precision) if inputs <= outputs else _orthogonalize(stack.mT, precision).mT
-        for index, direction in zip(indices, stack, strict=True):
-            leaves[index] = direction * max(1, outputs / inputs) ** 0.5
+    for indices in groups.values():
+        directions = _orthogonalize(jnp.stack([wide[index] for index in indices]), precision)
+        for index, direction in zip(indices, directions, strict=True):
+            inputs, outputs = leaves[index].shape
+            leaves[index] = direction * (outputs / inputs) ** 0.5 if inputs <= outputs else direction.T
     return jax.tree.unflatten(structure, leaves)
 
 
 def _orthogonalize(x: Float[Array, "count short long"], precision: str) -> Float[Array, "count short long"]:
-    """Five Newton-Schulz steps, which bring every singular value near 1 (Jordan et al., 2024)."""
-    dtype = jnp.bfloat16 if precision == "bf16" else jnp.float32
+    """Newton-Schulz steps, which keep the singular vectors and bring the singular values near 1."""
+    dtype, passes = (jnp.bfloat16, None) if precision == "bf16" else (jnp.float32, "highest")
 
     def times(left: Array, right: Array) -> Array:
-        return jnp.matmul(left.astype(dtype), right.astype(dtype), preferred_element_type=jnp.float32)
+        return jnp.matmul(left.astype(dtype), right.astype(dtype), precision=passes, preferred_element_type=jnp.float32)
 
-    def step(_: int, x: Array) -> Array:
+    def norm(stack: Array) -> Array:
+        return jnp.linalg.norm(stack, axis=(1, 2), keepdims=True) + 1e-12
+
+    x /= norm(x)
+    for step, (linear, cubic, quintic) in enumerate(_POLYNOMIALS):
         gram = times(x, x.mT)
-        return 3.4445 * x + times(-4.7750 * gram + 2.0315 * times(gram, gram), x)
-
-    return jax.lax.fori_loop(0, 5, step, x / (jnp.linalg.norm(x, axis=(1, 2), keepdims=True) + 1e-8))
+        square = times(gram, gram)
+        # The first step gets, for nothing, a bound on the largest singular value far tighter than the norm.
+        scale = norm(square) ** -0.25 if step == 0 else 1.0
+        x = linear * scale * x + times(cubic * scale**3 * gram + quintic * scale**5 * square, x)
+    return x

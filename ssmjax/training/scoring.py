@@ -8,6 +8,7 @@ import numpy as np
 from jaxtyping import Array
 
 from ssmjax.arrays import Batch, Params
+from ssmjax.config import StageSettings
 from ssmjax.inference.evaluation import average
 from ssmjax.models.contract import LanguageModel
 from ssmjax.reporting import Reporter
@@ -27,19 +28,19 @@ def score(
     objective: Objective,
     params: Params,
     held_out: HeldOut,
-    seq_len: int,
+    stage: StageSettings,
     boundary: int | None,
     reporter: Reporter,
 ) -> Scores:
-    """Empty if the tokens, or the windows, are too short for the objective."""
-    if min(len(held_out.tokens), seq_len + 1) < objective.shortest_row:
+    """In batches of the `stage`'s shape, which is known to fit. Empty if there is too little to score."""
+    if min(len(held_out.tokens), stage.seq_len + 1) < objective.shortest_row:
         return {}
     params = jax.device_put({name: params[name] for name in objective.parts(model)})
 
     def one_batch(batch: Batch, number: int) -> Terms:
         return _terms(model, objective, params, with_resets(batch, boundary), np.array([0, number], np.uint32))
 
-    means = average(one_batch, held_out.tokens, seq_len, model.vocabulary_size, reporter)
+    means = average(one_batch, held_out.tokens, stage.seq_len, stage.batch_size, reporter)
     baselines = objective.baselines(means, held_out)
     reported = (name for name in means if not name.startswith("_"))
     return {name: {"value": float(means[name]), "baselines": baselines.get(name, {})} for name in reported}

@@ -31,10 +31,7 @@ Step = Callable[[TrainState, Params, StepInput], tuple[TrainState, dict[str, Arr
 
 
 def build_step(
-    model: LanguageModel,
-    objective: Objective,
-    optimizer: optax.GradientTransformation,
-    settings: OptimizerSettings,
+    model: LanguageModel, objective: Objective, optimizer: optax.GradientTransformation, settings: OptimizerSettings
 ) -> Step:
     """`step(state, frozen, inputs) -> (state, metrics)`, to be jitted with the state donated."""
 
@@ -70,11 +67,7 @@ def _accumulate(gradient: Callable, params: Params, pieces: Any) -> tuple[Params
     """The gradient and terms of all micro-batches as if they were one: each counts by what it scored."""
     if len(pieces[1]) == 1:
         gradients, (terms, carried) = gradient(params, *jax.tree.map(lambda x: x[0], pieces))
-        return (
-            gradients,
-            {name: term.value for name, term in terms.items()},
-            jax.tree.map(lambda x: x[None], carried),
-        )
+        return (gradients, {name: term.value for name, term in terms.items()}, jax.tree.map(lambda x: x[None], carried))
 
     def add(total: Params, piece: Any) -> tuple[Params, tuple[Terms, State]]:
         gradients, (terms, carried) = gradient(params, *piece)

@@ -12,9 +12,10 @@ from ssmjax import arrays, recipes
 from ssmjax.config import Settings
 from ssmjax.data.corpus import Corpus, load_corpus
 from ssmjax.data.counts import Counts
+from ssmjax.data.overlap import shared_fraction
 from ssmjax.data.tokenizers import Tokenizer
 from ssmjax.errors import UserError
-from ssmjax.hardware.devices import describe_devices
+from ssmjax.hardware.devices import describe_devices, explaining_memory
 from ssmjax.inference.trained import load
 from ssmjax.models.registry import build_model, model_settings
 from ssmjax.reporting import Reporter
@@ -53,26 +54,20 @@ def train(
 
     `settings` takes the keys of `--set`, such as `{"steps": 100, "model.width": 64}`.
     """
-    stop, reporter, changes = (
-        Stop(stop_after),
-        reporter or Reporter(),
-        recipes.changes(settings, data, val_data),
-    )
+    stop, reporter, changes = (Stop(stop_after), reporter or Reporter(), recipes.changes(settings, data, val_data))
     name = Path(recipe).stem
     folder = RunFolder(Path("runs", name) if out is None else out)
     folder.check_writable()
-    whole = recipes.load_recipe(recipe, changes)
-    chosen = recipes.select_stages(whole, [stages] if isinstance(stages, str) else stages)
+    chosen = recipes.load_recipe(recipe, changes, [stages] if isinstance(stages, str) else stages)
     source = None if init_from is None else load(init_from, reporter=reporter)
     if source is not None:
         chosen = continuation.adopt(chosen, source, changes)
     job = _Job(folder, chosen, source.tokenizer if source else None, stop, reporter)
     weights = source.params if source else {}
-    if not chosen.allow_untrained:
-        continuation.refuse_untrained(whole, job.stages, job.model, weights)
+    continuation.check_left_out(recipes.load_recipe(recipe, {}), chosen, job.stages, weights, reporter)
     manifest = job.describe(name, {part: arrays.digest(values) for part, values in weights.items()})
     with folder.claim():
-        if not folder.exists():
+        if folder.is_blank():
             steps = source._progress.part_steps if source else {}
             folder.create(manifest, job.settings, job.corpus.tokenizer, weights, job.held_out, steps)
         return job.run(manifest)
@@ -89,10 +84,7 @@ def resume(
 ) -> Summary:
     """Go on with a run from its latest checkpoint. Give `data` only if the files have moved."""
     stop, folder = Stop(stop_after), RunFolder(run)
-    stored, chosen = (
-        folder.manifest(),
-        recipes.change(folder.settings(), recipes.changes(settings, data, val_data)),
-    )
+    stored, chosen = (folder.manifest(), recipes.change(folder.settings(), recipes.changes(settings, data, val_data)))
     if not chosen.stages:
         raise UserError(f"{run} was imported and has no stages. Use `ssmjax train RECIPE --init-from {run}`.")
     same_tokenizer = chosen.data.tokenizer == stored.settings["data"]["tokenizer"]
@@ -105,12 +97,7 @@ class _Job:
     """A run's data, model and stages. Making one finds the mistakes before anything is written."""
 
     def __init__(
-        self,
-        folder: RunFolder,
-        settings: Settings,
-        tokenizer: Tokenizer | None,
-        stop: Stop,
-        reporter: Reporter,
+        self, folder: RunFolder, settings: Settings, tokenizer: Tokenizer | None, stop: Stop, reporter: Reporter
     ) -> None:
         self.folder, self.stop, self.reporter, self._started = folder, stop, reporter, time.monotonic()
         self.corpus = corpus = load_corpus(settings.data, reporter, tokenizer)
@@ -136,7 +123,10 @@ class _Job:
     def _corpus_of(self, stage: str, paths: tuple[str, ...], settings: Settings) -> Corpus:
         if not paths:
             return self.corpus
-        corpus = load_corpus(dataclasses.replace(settings.data, paths=paths), self.reporter, self.corpus.tokenizer)
+        whole = dataclasses.replace(settings.data, paths=paths, validation_paths=(), validation_fraction=0)
+        corpus = load_corpus(whole, self.reporter, self.corpus.tokenizer)
+        if (share := shared_fraction(corpus.train, self.corpus.validation)) >= 0.1:
+            self.reporter.warn(f"The data of stage {stage} holds {share:.0%} of the validation text. Take that out.")
         self._hashes[f"data of stage {stage}"] = corpus.train_hash
         return corpus
 
@@ -151,27 +141,20 @@ class _Job:
         snapshot = folder.snapshots.open("latest", reporter) if folder.snapshots.paths() or manifest.parents else None
         progress = snapshot.progress if snapshot else Progress()
         settings = self.settings = continuation.settle_steps(folder, self.settings, progress, reporter)
-        self.describe(manifest.recipe, manifest.parents).write(folder.path)
+        folder.manifest().continued_as(self.describe(manifest.recipe, manifest.parents)).write(folder.path)
         if snapshot is not None:
             folder.snapshots.set_aside_after(snapshot)
         self._announce(manifest, progress)
 
         with (
             self.stop.on_signals(),
+            explaining_memory(),
             closing(Logs(folder.path, progress.metrics_lines, progress.sample_lines)) as logs,
             closing(Saver(folder.snapshots, logs, settings.save)) as saver,
         ):
             weights = snapshot.weights() if snapshot else {}
             run = Run(
-                settings,
-                self.corpus.tokenizer,
-                self.held_out,
-                logs,
-                saver,
-                self.stop,
-                reporter,
-                weights,
-                progress,
+                settings, self.corpus.tokenizer, self.held_out, logs, saver, self.stop, reporter, weights, progress
             )
             for position, (stage, wanted) in enumerate(zip(self.stages, settings.stages, strict=True), 1):
                 if (progress.position, progress.step) < (position, wanted.steps):
@@ -191,5 +174,9 @@ class _Job:
             f"{device['kind']} in {device['precision']}; {len(corpus.train):,} training and "
             f"{len(corpus.validation):,} held-out tokens ({corpus.tokenizer.name})."
         )
+        if (used := min(stage.placement.device_count for stage in self.stages)) < device["count"]:
+            self.reporter.warn(
+                f"Only {used} of the devices will work. Make --batch-size a multiple of {device['count']}."
+            )
         if progress.position:
             self.reporter.note(f"{self.folder.path} already holds stage {progress.stage} at step {progress.step:,}.")

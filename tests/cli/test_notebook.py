@@ -50,19 +50,7 @@ def test_two_files_are_enough_to_sample_score_and_train_on(cli, tmp_path, corpus
     }
     assert "--init-from" in cli("resume", run, status=2).err
 
-    train = (
-        "train",
-        "--init-from",
-        run,
-        "--data",
-        corpus,
-        "--steps",
-        2,
-        "--seq-len",
-        8,
-        "--out",
-        tmp_path / "r",
-    )
+    train = ("train", "--init-from", run, "--data", corpus, "--steps", 2, "--seq-len", 8, "--out", tmp_path / "r")
     assert "builds on latent" in cli(*train, "--stage", "adapter", status=2).err
     assert "fixes model.width at 16" in cli(*train, "--set", "model.width=32", status=2).err
     assert "own tokenizer" in cli(*train, "--tokenizer", "byte", status=2).err

@@ -63,8 +63,7 @@ def test_the_latent_and_adapter_are_optional():
 
 
 @pytest.mark.parametrize(
-    "name",
-    ["compressed.bin", "f64.bin", "in_map.bin", "nx_serialize.nx", "otp25_atoms.bin", "row_vectors.bin"],
+    "name", ["compressed.bin", "f64.bin", "in_map.bin", "nx_serialize.nx", "otp25_atoms.bin", "row_vectors.bin"]
 )
 def test_the_base_reads_the_same_however_it_was_saved(name):
     parts = read_parts(files(base=REFERENCE / f"as_saved/phase2_{name}"))

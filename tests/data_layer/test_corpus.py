@@ -112,11 +112,7 @@ def test_cafe_with_crlf_under_an_ascii_locale():
 
 @pytest.mark.parametrize(
     ("tokenizer", "expected"),
-    [
-        ("byte", "one\ntwo\n\ufffd\nend"),
-        ("char", "one\ntwo\n\ufffd\nend"),
-        ("bpe:257", "one|two\n|\ufffd|end|"),
-    ],
+    [("byte", "one\ntwo\n\ufffd\nend"), ("char", "one\ntwo\n\ufffd\nend"), ("bpe:257", "one|two\n|\ufffd|end|")],
 )
 def test_documents_are_kept_apart(tokenizer, expected):
     write("a.jsonl", "\n".join(json.dumps({"text": text}) for text in ("one", "", "two\r\n", "\ud83d")))
@@ -272,10 +268,7 @@ def test_a_prepared_store_moves_and_keeps_its_tokenizer_and_split():
     os.remove("a.txt")
     os.rename("store", "moved")
     opened, _ = load("moved")
-    assert (opened.tokenizer.decode(opened.validation), opened.train_hash) == (
-        prose(1000)[750:],
-        made.train_hash,
-    )
+    assert (opened.tokenizer.decode(opened.validation), opened.train_hash) == (prose(1000)[750:], made.train_hash)
     assert load("moved", given=made.tokenizer)[0].train_hash == made.train_hash
     assert "keeps its tokenizer" in load("moved", tokenizer="ascii")[1].warnings[0]
     with pytest.raises(UserError, match="another tokenizer"):

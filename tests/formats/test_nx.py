@@ -112,11 +112,7 @@ def test_a_serialized_tensor_is_a_dataset(save, content):
     "index",
     [
         ("container", {"params": ("container", (OLD_TENSOR,))}),
-        (
-            "Elixir.Nx.Container.Map",
-            [("params", ("Elixir.Nx.Container.Tuple", [([], OLD_TENSOR)], "ok"))],
-            "ok",
-        ),
+        ("Elixir.Nx.Container.Map", [("params", ("Elixir.Nx.Container.Tuple", [([], OLD_TENSOR)], "ok"))], "ok"),
     ],
 )
 def test_serialized_containers_become_maps_and_tuples(save, index):

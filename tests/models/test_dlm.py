@@ -75,8 +75,7 @@ def test_tuned_gradients_match_the_cells(vocabulary, valve, rematerialize):
 
 
 @pytest.mark.parametrize(
-    ("objective", "part", "reverse_scans"),
-    [(Base(), "base", 1), (Latent(), "latent", 1), (Adapter(), "adapter", 0)],
+    ("objective", "part", "reverse_scans"), [(Base(), "base", 1), (Latent(), "latent", 1), (Adapter(), "adapter", 0)]
 )
 def test_no_product_in_a_scan_and_no_gradient_through_a_frozen_one(objective, part, reverse_scans):
     model = DLM(vocabulary_size=11, width=10, rank=3)
@@ -102,10 +101,7 @@ def test_a_long_slow_decay_in_bf16_tracks_float32():
     exact, rounded = (DLM(vocabulary_size=11, width=32, rank=8, precision=it) for it in ("fp32", "bf16"))
     params = random_params(exact)
     # The valve sits at softplus(-3) for every token. In bf16, the resulting 0.999 would round to 1.
-    params["base"] |= {
-        "dv": np.zeros((8, 32), np.float32),
-        "a": np.full(32, 0.001 / np.log1p(np.exp(-3)), "f"),
-    }
+    params["base"] |= {"dv": np.zeros((8, 32), np.float32), "a": np.full(32, 0.001 / np.log1p(np.exp(-3)), "f")}
     tokens = np.random.default_rng(0).integers(11, size=(4096, 2))
     expected, actual = (jax.jit(model.base_states)(params, tokens) for model in (exact, rounded))
     assert actual.dtype == np.float32

@@ -53,26 +53,13 @@ def test_sigkill_during_a_save(cli, corpus, tmp_path):
     process.kill()
     finish(process, -signal.SIGKILL)
     assert "damaged" not in cli("resume", run, "--set", "save.every_steps=100").err
-    assert sorted(path.name for path in partial.parent.iterdir())[-2:] == [
-        "1-manifold-0000200",
-        "1-manifold-0000300",
-    ]
+    assert sorted(path.name for path in partial.parent.iterdir())[-2:] == ["1-manifold-0000200", "1-manifold-0000300"]
     cli(*command(corpus, tmp_path / "whole", steps=300))
     assert_same_run(tmp_path / "whole", run)
 
 
 def test_sigkill_at_random_moments(corpus, tmp_path):
-    arguments = [
-        "--stage",
-        "manifold",
-        "--stage",
-        "base",
-        "--data",
-        str(corpus),
-        "--steps",
-        "60",
-        *flags(SMALL_DLM),
-    ]
+    arguments = ["--stage", "manifold", "--stage", "base", "--data", str(corpus), "--steps", "60", *flags(SMALL_DLM)]
     assert kill_and_resume.trial([*arguments, "--set", "save.every_steps=10"], tmp_path, kills=3, seed=0).identical
 
 

@@ -9,7 +9,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 import ssmjax
 from ssmjax.training.stopping import Stop
-from tests.support import DATA, SMALL_DLM, assert_same_run, flags, losses, story
+from tests.support import DATA, SMALL_DLM, SMALL_SSM, assert_same_run, flags, losses, story
 
 ONE_STAGE = SMALL_DLM | {"schedule": "constant", "save.keep_best": False}
 
@@ -46,17 +46,35 @@ def snapshots(run):
 @pytest.mark.parametrize("first", [17, 21, 31])
 def test_a_stop_changes_no_bit_across_epochs_and_stages(tmp_path, monkeypatch, first):
     (tmp_path / "text.txt").write_text(story(700))  # an epoch is under ten steps
-    job = {
-        "data": tmp_path / "text.txt",
-        "stages": ["manifold", "base"],
-        "settings": SMALL_DLM | {"steps": 20},
-    }
+    job = {"data": tmp_path / "text.txt", "stages": ["manifold", "base"], "settings": SMALL_DLM | {"steps": 20}}
     ssmjax.train(out=tmp_path / "whole", **job)
     with stopping_after(first, monkeypatch) as reporter:
         assert ssmjax.train(out=tmp_path / "split", reporter=reporter, **job).stopped_by == "time limit"
     assert first - 1 <= len(losses(tmp_path / "split")) <= first
     assert ssmjax.resume(tmp_path / "split").stopped_by is None
     assert_same_run(tmp_path / "whole", tmp_path / "split")
+
+
+@pytest.mark.numerical
+def test_a_stop_changes_no_bit_with_dropout_accumulation_and_carried_state(corpus, tmp_path, monkeypatch):
+    settings = SMALL_SSM | {"steps": 40, "model.dropout": 0.1, "accumulation": 2, "order": "stream"}
+    carried = settings | {"carry_state": True}
+    ssmjax.train("ssm-tiny", data=corpus, out=tmp_path / "whole", settings=carried)
+    with stopping_after(17, monkeypatch) as reporter:
+        ssmjax.train("ssm-tiny", data=corpus, out=tmp_path / "split", settings=carried, reporter=reporter)
+    assert len(losses(tmp_path / "split")) in (16, 17)
+    ssmjax.resume(tmp_path / "split")
+    assert_same_run(tmp_path / "whole", tmp_path / "split")
+
+    ssmjax.train("ssm-tiny", data=corpus, out=tmp_path / "fresh", settings=settings)
+    assert losses(tmp_path / "fresh")[-1][2] > losses(tmp_path / "whole")[-1][2]
+
+
+def test_a_run_that_lost_its_manifest_is_not_overwritten(cli, corpus, tmp_path):
+    manifold(cli, corpus, tmp_path, steps=3)
+    (tmp_path / "run.json").unlink()
+    assert "no run.json" in manifold(cli, corpus, tmp_path, steps=3, status=2).err
+    assert snapshots(tmp_path) == ["1-manifold-0000003"]
 
 
 def test_steps_can_be_raised(cli, corpus, tmp_path):
@@ -104,12 +122,7 @@ def test_with_every_checkpoint_damaged_nothing_is_overwritten(cli, corpus, tmp_p
 
 def test_the_last_checkpoints_and_the_best_are_kept(corpus, tmp_path):
     (tmp_path / "unlike.txt").write_text("0123456789" * 20)  # learning the corpus makes this worse
-    settings = SMALL_DLM | {
-        "steps": 40,
-        "evaluation.every_steps": 5,
-        "save.every_steps": 10,
-        "allow_untrained": True,
-    }
+    settings = SMALL_DLM | {"steps": 40, "evaluation.every_steps": 5, "save.every_steps": 10, "allow_untrained": True}
     settings |= {"samples.every_steps": 20, "samples.tokens": 4, "samples.prompts": ["a", "the"]}
     run = tmp_path / "run"
     ssmjax.train(data=corpus, val_data=tmp_path / "unlike.txt", out=run, stages=["base"], settings=settings)
@@ -139,6 +152,7 @@ def test_changes_are_refused_by_name(cli, tmp_path):
     assert "model.rank was 8 and is now 4" in refusal("--set", "model.rank=4")
     assert "optimizer.learning_rate was" in refusal("--set", "optimizer.learning_rate=0.5")
     assert "steps was 4 and is now 3" in refusal(steps=3)
+    assert "the data of stage manifold changed" in refusal("--set", f"paths={text}")
     assert "stages was" in refusal("--stage", "base")
     text.write_text(story(3000).replace("t", "v"))  # the same ids, for other characters
     assert "the tokenizer changed" in refusal()

@@ -52,15 +52,19 @@ def test_a_spike_or_a_nan_changes_nothing(cause):
     assert optax.tree.norm(state.optimizer) == 0
 
 
-@pytest.mark.parametrize(("precision", "tolerance"), [("fp32", 1e-5), ("bf16", 0.05)])
-def test_muon_matches_optax(precision, tolerance):
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+def test_muons_direction_is_near_the_polar_factor_from_an_svd(precision):
     chance = np.random.default_rng(0)
     shapes = {"a": (6, 20), "b": (20, 6), "c": (6, 20), "d": (4, 8)}
-    gradients = {name: chance.standard_normal(shape, np.float32) for name, shape in shapes.items()}
-    theirs = optax.contrib.muon(learning_rate=1.0, beta=0.0, nesterov=False)
-    expected, _ = jax.jit(theirs.update)(gradients, theirs.init(gradients), gradients)
-    actual = jax.jit(orthogonalize_all, static_argnums=1)(gradients, precision)
-    assert all(np.linalg.norm(actual[it] + expected[it]) < tolerance * np.linalg.norm(expected[it]) for it in shapes)
+    gradients = {name: 1e-4 * chance.standard_normal(shape, np.float32) for name, shape in shapes.items()}
+    gradients["c"][:3] *= 0.05
+    degenerate = {"rank one": np.ones((6, 20), np.float32), "zero": np.zeros((6, 20), np.float32)}
+    actual = jax.jit(orthogonalize_all, static_argnums=1)(gradients | degenerate, precision)
+    for name, gradient in gradients.items():
+        left, _, right = np.linalg.svd(gradient.astype(float), full_matrices=False)
+        assert np.linalg.norm(actual[name] / max(1, gradient.shape[1] / gradient.shape[0]) ** 0.5 - left @ right, ord=2) < 0.2
+    assert 0.8 < np.linalg.norm(actual["rank one"], ord=2) / (20 / 6) ** 0.5 < 1.2
+    assert not actual["zero"].any()
 
 
 def test_muon_leaves_tables_and_vectors_to_adam():

@@ -1,26 +1,30 @@
 import json
 import shutil
 
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
 import ssmjax
 from ssmjax import arrays
-from tests.support import SMALL_DLM, flags, losses, story
+from ssmjax.training.loop import StageLoop
+from tests.support import SMALL_DLM, SMALL_SSM, flags, losses, story
 
 POISON = '''
 from dataclasses import dataclass
+import jax
 import jax.numpy as jnp
 import ssmjax
 
 @dataclass(frozen=True)
 class Poisoned(ssmjax.Objective):
-    """Next-token loss, but NaN on any batch with an exclamation mark."""
+    """Next-token loss, but NaN on a batch with a "!". With a "?" the loss is finite, and only its gradient NaN."""
 
     def __call__(self, model, params, batch, context):
         tokens = batch["tokens"]
         logits, state = model(params, tokens[:, :-1])
         logits *= jnp.where((tokens == ord("!")).any(), jnp.nan, 1)
+        logits += jnp.sqrt(logits - jax.lax.stop_gradient(logits) + ~(tokens == ord("?")).any())
         return {"loss": ssmjax.mean(ssmjax.cross_entropy(logits, tokens[:, 1:]), batch["mask"][:, 1:])}, state
 '''
 
@@ -30,16 +34,7 @@ def poisoned(folder, text):
     (folder / "text.txt").write_text(text)
     settings = SMALL_DLM | {"objective": f"{folder / 'poison.py'}:Poisoned", "order": "blocks", "steps": 30}
     settings |= {"allow_untrained": True, "optimizer.skip_limit": 5}
-    return [
-        "train",
-        "--stage",
-        "base",
-        "--data",
-        folder / "text.txt",
-        "--out",
-        folder / "run",
-        *flags(settings),
-    ]
+    return ["train", "--stage", "base", "--data", folder / "text.txt", "--out", folder / "run", *flags(settings)]
 
 
 def test_a_stage_alone_equals_it_in_the_whole_run_and_changes_nothing_frozen(corpus, tmp_path):
@@ -56,16 +51,21 @@ def test_a_stage_alone_equals_it_in_the_whole_run_and_changes_nothing_frozen(cor
     assert parents == {part: arrays.digest(before[part]) for part in before}
 
 
-def test_one_nan_gradient_is_withheld_and_counted(cli, tmp_path):
-    cli(*poisoned(tmp_path, story(200) + "!" + story(3000)))
+@pytest.mark.parametrize("poison", "!?")
+def test_one_nan_gradient_is_withheld_and_counted(cli, tmp_path, poison):
+    cli(*poisoned(tmp_path, story(200) + poison + story(3000)))
     lines = list(ssmjax.read_metrics(tmp_path / "run"))
-    assert [(line["step"], line["loss"]) for line in lines if line["skipped"]] == [(4, None)]
+    assert [(line["step"], line["gradient_norm"]) for line in lines if line["skipped"]] == [(4, None)]
+    assert (lines[3]["loss"] is None) == (poison == "!")
     assert ssmjax.describe(tmp_path / "run")["progress"]["stages"]["base"]["skipped"] == 1
     assert lines[-1]["loss"] < lines[0]["loss"]
 
 
-def test_many_nan_gradients_stop_the_run_with_good_weights_and_a_valid_log(cli, tmp_path):
-    assert "updates in a row" in cli(*poisoned(tmp_path, story(200) + "!" * 3000), status=1).err
+@pytest.mark.parametrize("poisoned_batches", [5, 40])
+def test_many_nan_gradients_stop_the_run_with_good_weights_and_a_valid_log(cli, tmp_path, poisoned_batches):
+    command = poisoned(tmp_path, story(192) + "!" * 64 * poisoned_batches + story(3000))
+    assert "updates in a row" in cli(*command, "--set", "save.every_steps=3", "--set", "save.keep=1", status=1).err
+    assert ssmjax.load(tmp_path / "run/snapshots/1-base-0000003").params["base"]["vw"].any()
     assert "NaN" not in (tmp_path / "run" / "metrics.jsonl").read_text()
     assert 8 <= len(losses(tmp_path / "run")) <= 9
     weights = arrays.flatten(ssmjax.load(tmp_path / "run").params)
@@ -109,3 +109,60 @@ def test_a_stage_can_have_its_own_data(corpus, tmp_path):
     settings = SMALL_DLM | {"steps": 40, "stages.base.paths": [tmp_path / "other.txt"]}
     ssmjax.train(data=corpus, out=tmp_path / "run", stages=["manifold", "base"], settings=settings)
     assert ssmjax.load(tmp_path / "run").sample("z", temperature=0, max_tokens=5) == "zzzzz"
+
+
+def test_settings_for_all_stages_reach_only_those_that_run_and_stale_parts_are_named(cli, corpus, tmp_path):
+    ssmjax.train(data=corpus, out=tmp_path / "a", stages=["manifold", "base"], settings=SMALL_DLM | {"steps": 1})
+    settings = SMALL_DLM | {"steps": 1, "objective.balance": 0.2}
+    command = ("train", "--stage", "manifold", "--data", corpus, "--init-from", tmp_path / "a", *flags(settings))
+    assert "base was trained on the old manifold" in cli(*command, "--out", tmp_path / "b").err
+
+
+def test_a_first_step_that_does_not_fit_says_what_to_change_and_leaves_the_folder_free(
+    cli, corpus, tmp_path, monkeypatch
+):
+    command = ("train", "--stage", "manifold", "--data", corpus, "--out", tmp_path, *flags(SMALL_DLM | {"steps": 1}))
+    with monkeypatch.context() as patch:
+        patch.setattr(StageLoop, "train", lambda _: jnp.zeros((2**20,) * 2 + (2**10,)).block_until_ready())
+        assert "--batch-size" in cli(*command, "--set", "batch_size=8", status=1).err
+    cli(*command)
+
+
+def test_a_run_inside_the_data_folder_is_not_data(cli, tmp_path, monkeypatch):
+    (tmp_path / "text.txt").write_text(story(3000))
+    monkeypatch.chdir(tmp_path)
+    cli("train", "--stage", "manifold", "--data", ".", *flags(SMALL_DLM | {"steps": 1}))
+    cli("resume", "runs/dlm", "--steps", 2)
+
+
+def test_documents_do_not_see_each_other_when_the_state_is_reset(cli, tmp_path):
+    def write(name, *documents):
+        (tmp_path / name).write_text("".join(json.dumps({"text": text}) + "\n" for text in documents))
+        return tmp_path / name
+
+    data = write("train.jsonl", *(story(30, seed) for seed in range(200)))
+    settings = SMALL_SSM | {"steps": 20, "data.tokenizer": "bpe:260", "reset_at_documents": True}
+    run = ssmjax.train("ssm-tiny", data=data, out=tmp_path / "run", settings=settings).run
+    first, second, third = (story(12, seed) for seed in range(3))
+    one, other = (write(f"{n}.jsonl", first, *rest) for n, rest in enumerate([(second, third), (third, second)]))
+    scores = [ssmjax.evaluate(run, data=data, seq_len=64)["loss"] for data in (one, other)]
+    assert scores[0] == pytest.approx(scores[1], rel=1e-6)
+
+    assert (
+        "end-of-text"
+        in cli("train", "ssm-tiny", "--out", tmp_path / "x", "--set", "reset_at_documents=true", status=2).err
+    )
+
+
+def test_a_recurrence_from_a_file_trains_and_is_compared(cli, corpus, tmp_path):
+    (tmp_path / "mine.py").write_text("def forgetful(state, decay, drive):\n    return drive")
+    for name, recurrence, steps in [("worse", f"{tmp_path / 'mine.py'}:forgetful", 2), ("better", "exclusive", 30)]:
+        settings = SMALL_SSM | {"steps": steps, "model.recurrence": recurrence}
+        ssmjax.train("ssm-tiny", data=corpus, out=tmp_path / name, settings=settings)
+    rows = json.loads(cli("compare", tmp_path / "worse", tmp_path / "better", "--json").out)
+    assert [(row["run"], row["tokens"]) for row in rows] == [
+        (str(tmp_path / "better"), 1920),
+        (str(tmp_path / "worse"), 128),
+    ]
+    assert rows[0]["bits_per_byte"] == ssmjax.evaluate(tmp_path / "better")["bits_per_byte"]
+    assert f"{rows[0]['parameters']:,}" in cli("compare", tmp_path / "better").out

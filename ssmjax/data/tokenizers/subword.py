@@ -49,10 +49,7 @@ class SubwordTokenizer(Tokenizer):
         if specials and isinstance(self._inner.model, library.models.Unigram):
             # Such a model finds them in its own vocabulary too, unless their first character is split off.
             starts = "|".join(f"{re.escape(text[0])}(?={re.escape(text[1:])})" for text in specials)
-            steps = [
-                self._inner.pre_tokenizer,
-                library.pre_tokenizers.Split(library.Regex(starts), "isolated"),
-            ]
+            steps = [self._inner.pre_tokenizer, library.pre_tokenizers.Split(library.Regex(starts), "isolated")]
             self._inner.pre_tokenizer = library.pre_tokenizers.Sequence([s for s in steps if s is not None])
 
     @classmethod

@@ -10,11 +10,7 @@ from ssmjax.models.parameters import Parameter, matrix, zeros
 
 
 def denoiser_plan(width: int) -> dict[str, Parameter]:
-    return {
-        "input": matrix(3 * width, width),
-        "bias": Parameter((width,), zeros),
-        "output": matrix(width, width),
-    }
+    return {"input": matrix(3 * width, width), "bias": Parameter((width,), zeros), "output": matrix(width, width)}
 
 
 def sinusoids(length: int, width: int) -> Float[Array, "length width"]:

@@ -96,11 +96,7 @@ class DLM(LanguageModel):
 
     @jax.named_scope("base")
     def base_states(
-        self,
-        params: Params,
-        tokens: Int[Array, "time batch"],
-        state: State = None,
-        resets: Array | None = None,
+        self, params: Params, tokens: Int[Array, "time batch"], state: State = None, resets: Array | None = None
     ) -> States:
         def inputs(base: Part, embeddings: Array) -> tuple[Array, Array]:
             if len(embeddings) > tokens.size:

@@ -1,0 +1,87 @@
+"""What the benchmarks share: timing, the matrix-product ceiling, and whole processes."""
+
+import json
+import os
+import platform
+import statistics
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+
+def machine() -> str:
+    information = Path("/proc/cpuinfo")
+    lines = information.read_text().splitlines() if information.exists() else []
+    name = next((line.split(":")[1].strip() for line in lines if line.startswith("model name")), platform.machine())
+    import jax
+
+    from ssmjax.hardware.devices import has_native_bf16
+
+    device = jax.devices()[0]
+    where = f"{os.cpu_count()} cores of {name}" if device.platform == "cpu" else device.device_kind
+    return f"{where}, {'with' if has_native_bf16() else 'no'} native bf16, jax {jax.__version__}"
+
+
+def median_seconds(contenders: Mapping[str, Callable[[], Any]], rounds: int = 7, calls: int = 3) -> dict[str, float]:
+    """Seconds a call. The contenders take turns, so that a drift in the machine's speed reaches them all."""
+    import jax
+
+    times: dict[str, list[float]] = {name: [] for name in contenders}
+    for _ in range(rounds + 1):
+        for name, contender in contenders.items():
+            started = time.perf_counter()
+            jax.block_until_ready([contender() for _ in range(calls)])
+            times[name].append((time.perf_counter() - started) / calls)
+    return {name: statistics.median(measured[1:]) for name, measured in times.items()}
+
+
+CEILING_OPERATIONS = 2 * 4032 * 512 * 512
+
+
+def ceiling(precision: str) -> Callable[[], Any]:
+    """One large product, of `CEILING_OPERATIONS`."""
+    import jax
+    import jax.numpy as jnp
+
+    dtype, passes = (jnp.bfloat16, None) if precision == "bf16" else (jnp.float32, "highest")
+    left, right = jnp.ones((4032, 512), dtype), jnp.ones((512, 512), dtype)
+    multiply = jax.jit(lambda left, right: jnp.dot(left, right, precision=passes, preferred_element_type=jnp.float32))
+    return lambda: multiply(left, right)
+
+
+def stepper(recipe: str, stage_name: str | None, changes: Mapping[str, Any]) -> tuple[Callable[[], Any], Any]:
+    """The trainer's own step on fresh weights, as a function of nothing, and its stage."""
+    from ssmjax import Reporter, recipes
+    from ssmjax.data.corpus import load_corpus
+    from ssmjax.models.registry import build_model
+    from ssmjax.training.stage import Stage
+
+    settings = recipes.load_recipe(recipe, changes, [stage_name] if stage_name else [])
+    corpus = load_corpus(settings.data, Reporter())
+    stage = Stage(settings.stages[0], build_model(settings, corpus.tokenizer.vocabulary_size), corpus, settings.seed)
+    state, frozen = stage.start(stage.complete({}), None)
+    inputs = stage.inputs(1)
+
+    def step() -> Any:
+        nonlocal state
+        state, metrics = stage.step(state, frozen, inputs)
+        return metrics["loss"]
+
+    return step, stage
+
+
+def command(*arguments: Any, environment: Mapping[str, str] | None = None) -> tuple[float, str]:
+    """The wall time and the output of one `ssmjax` process."""
+    started = time.perf_counter()
+    line = [sys.executable, "-m", "ssmjax", *map(str, arguments)]
+    done = subprocess.run(line, env={**os.environ, **(environment or {})}, capture_output=True, text=True)
+    if done.returncode:
+        raise SystemExit(done.stderr)
+    return time.perf_counter() - started, done.stdout
+
+
+def evaluation(run: Path, *arguments: Any) -> dict[str, Any]:
+    return json.loads(command("eval", run, "--json", *arguments)[1])

@@ -1,0 +1,106 @@
+"""Races whole processes against nanoGPT's CPU recipe, on the same cores and the same text.
+
+python benchmarks/race_nanogpt.py NANOGPT_CHECKOUT TEXT --python PYTHON_WITH_TORCH
+
+Times include start-up, tokenizing, a cold compilation cache, the final evaluation and the final save.
+nanoGPT's data is prepared before its clock starts. Its checkout is copied, and left as it was.
+"""
+
+import argparse
+import re
+import shutil
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import measure
+
+# The CPU command of nanoGPT's README.
+RECIPE = {"device": "cpu", "compile": False, "eval_iters": 20, "log_interval": 1, "block_size": 64, "batch_size": 12}
+RECIPE |= {"n_layer": 4, "n_head": 4, "n_embd": 128, "max_iters": 2000, "lr_decay_iters": 2000, "dropout": 0.0}
+WINDOWS = {"ssm-tiny": 64, "ssm-small": 256}
+
+
+class NanoGPT:
+    def __init__(self, checkout: Path, python: str, text: Path, folder: Path) -> None:
+        self.python = python
+        self.folder = shutil.copytree(checkout, folder, ignore=shutil.ignore_patterns(".git", "out*", "*.bin"))
+        shutil.copyfile(text, self.folder / "data/shakespeare_char/input.txt")
+        self.run("data/shakespeare_char/prepare.py")
+
+    def run(self, *arguments: str, **options: object) -> tuple[float, str]:
+        line = [self.python, *arguments, *(f"--{name}={value}" for name, value in options.items())]
+        started = time.perf_counter()
+        output = subprocess.run(line, cwd=self.folder, check=True, stdout=subprocess.PIPE, text=True).stdout
+        return time.perf_counter() - started, output
+
+    def train(self) -> tuple[float, float]:
+        seconds, output = self.run("train.py", "config/train_shakespeare_char.py", **RECIPE)
+        return seconds, float(re.findall(r"val loss ([\d.]+)", output)[-1])
+
+    def tokens_per_second(self, tokens: int = 3000) -> float:
+        """The difference between a long and a short sample, which leaves start-up out."""
+        options = {"out_dir": "out-shakespeare-char", "device": "cpu", "num_samples": 1}
+        short, long = (self.run("sample.py", max_new_tokens=100 + more, **options)[0] for more in (0, tokens))
+        return tokens / (long - short)
+
+
+def race(recipe: str, text: Path, seeds: int, folder: Path, baseline: float) -> Path:
+    def train(name: str, seed: int, cache: Path) -> tuple[float, Path]:
+        run, caches = folder / f"{recipe}-{name}", {"SSMJAX_CACHE": str(cache), "JAX_COMPILATION_CACHE_DIR": str(cache)}
+        arguments = ("--data", text, "--tokenizer", "char", "--seed", seed, "--out", run)
+        return measure.command("train", recipe, *arguments, environment=caches)[0], run
+
+    times, losses = [], []
+    for seed in range(seeds):
+        seconds, run = train(str(seed), seed, folder / f"cache-{recipe}-{seed}")
+        times.append(seconds)
+        losses.append(measure.evaluation(run, "--seq-len", WINDOWS[recipe])["loss"])
+        print(f"  {recipe}, seed {seed}: {losses[-1]:.4f} in {seconds:.1f} s", flush=True)
+    seconds = statistics.median(times)
+    print(f"{recipe}: {statistics.median(losses):.4f} in {seconds:.1f} s = {seconds / baseline:.3f} T", flush=True)
+    if recipe == "ssm-tiny":
+        seconds = statistics.median(train(f"warm-{n}", n, folder / f"cache-{recipe}-0")[0] for n in range(seeds))
+        print(f"{recipe}, warm cache: {seconds:.1f} s = {seconds / baseline:.3f} T", flush=True)
+    return run
+
+
+def race_decoding(run: Path, theirs: float) -> None:
+    import ssmjax
+
+    ssmjax.tune_process()
+    trained = ssmjax.load(run)
+    trained.sample(max_tokens=64, top_k=200)
+    started = time.perf_counter()
+    trained.sample(max_tokens=10_000, top_k=200)  # nanoGPT's sampler filters by top-k too
+    ours = 10_000 / (time.perf_counter() - started)
+    print(
+        f"decoding at batch 1: {ours:,.0f} tokens/s with {ssmjax.describe(run)['parameters']:,} parameters, "
+        f"{ours / theirs:.1f}x nanoGPT's {theirs:,.0f} with 0.8M"
+    )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("checkout", type=Path)
+    parser.add_argument("text", type=Path)
+    parser.add_argument("--python", default=sys.executable, help="one that can run nanoGPT")
+    parser.add_argument("--recipes", nargs="+", default=list(WINDOWS), choices=list(WINDOWS))
+    parser.add_argument("--seeds", type=int, default=3)
+    parser.add_argument("--decoding", action="store_true", help="race the samplers too, with the last recipe")
+    options = parser.parse_args()
+    with tempfile.TemporaryDirectory() as folder:
+        peer = NanoGPT(options.checkout, options.python, options.text, Path(folder, "nanogpt"))
+        baseline, loss = peer.train()
+        print(f"nanoGPT: {loss:.4f} in T = {baseline:.1f} s", flush=True)
+        runs = [race(recipe, options.text, options.seeds, Path(folder), baseline) for recipe in options.recipes]
+        if options.decoding:
+            race_decoding(runs[-1], peer.tokens_per_second())
+    print(measure.machine())
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,19 @@
+"""A stacked SSM of about 125M parameters, for a large corpus and a GPU with 8 GB or more."""
+
+from ml_collections import ConfigDict
+
+
+def get_config() -> ConfigDict:
+    config = ConfigDict()
+    config.model = {"name": "ssm", "depth": 13, "heads": 13, "vocabulary_size": 32768}
+    config.data = {"tokenizer": "bpe:32768"}
+    config.rematerialize = True
+    config.evaluation = {"every_steps": 500}
+    config.samples = {"every_steps": 500}
+    optimizer = {"name": "muon", "learning_rate": 0.01, "weight_decay": 0.03, "momentum": 0.95, "clip": 1.0}
+    optimizer |= {"adam_learning_rate": 0.003, "beta2": 0.95}
+    schedule = {"name": "wsd", "warmup_steps": 200, "decay_fraction": 0.4}
+    # 2.6 billion tokens: about 20 for each parameter.
+    size = {"steps": 20_000, "batch_size": 16, "accumulation": 16, "seq_len": 512}
+    config.stages = [{"name": "pretrain", **size, "optimizer": optimizer, "schedule": schedule}]
+    return config

@@ -1,0 +1,36 @@
+"""`compare`: several runs side by side."""
+
+import math
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from ssmjax import recipes
+from ssmjax.reporting import Reporter
+from ssmjax.runs.folder import RunFolder
+from ssmjax.training.description import describe
+from ssmjax.training.evaluator import evaluate
+
+
+def compare(
+    runs: Sequence[str | Path],
+    *,
+    data: recipes.Paths = (),
+    seq_len: int | None = None,
+    reporter: Reporter | None = None,
+) -> list[dict[str, Any]]:
+    """A row for each run, best first: its held-out scores, `parameters`, and training `tokens` and `seconds`."""
+    reporter = reporter or Reporter()
+    folders = [RunFolder(run) for run in runs]
+    for folder in folders:
+        folder.manifest()  # a wrong path is reported before any slow evaluation
+    if not data and len({it.tokenizer().decode(it.held_out().tokens) for it in folders}) > 1:
+        reporter.warn("These runs hold out different text. Give --data to score them all on the same.")
+    rows = []
+    for run in runs:
+        scores, description = evaluate(run, data=data, seq_len=seq_len, reporter=reporter), describe(run)
+        stages = description["progress"]["stages"].values()
+        row = {"run": str(run), **{key: scores[key] for key in ("bits_per_byte", "loss", "seq_len")}}
+        totals = {key: sum(stage[key] for stage in stages) for key in ("tokens", "seconds")}
+        rows.append(row | {"parameters": description["parameters"]} | totals)
+    return sorted(rows, key=lambda row: (row["bits_per_byte"] or math.inf, row["loss"] or math.inf))
