@@ -25,7 +25,7 @@ def describe_manifold(run: Path, text: Path) -> None:
     energies = np.linalg.svd(table[list(used)], compute_uv=False) ** 2
     print(
         f"mean cosine: among vowels {np.mean(cosines(vowels, vowels)):.2f}, vowels to consonants "
-        f"{np.mean(cosines(vowels, consonants)):.2f}, all {len(used)} tokens in use {np.mean(cosines(used, used)):.2f}; "
+        f"{np.mean(cosines(vowels, consonants)):.2f}, all {len(used)} in use {np.mean(cosines(used, used)):.2f}; "
         f"effective dimensions {energies.sum() ** 2 / (energies**2).sum():.0f}"
     )
 

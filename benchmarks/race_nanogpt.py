@@ -18,6 +18,8 @@ from pathlib import Path
 
 import measure
 
+import ssmjax
+
 # The CPU command of nanoGPT's README.
 RECIPE = {"device": "cpu", "compile": False, "eval_iters": 20, "log_interval": 1, "block_size": 64, "batch_size": 12}
 RECIPE |= {"n_layer": 4, "n_head": 4, "n_embd": 128, "max_iters": 2000, "lr_decay_iters": 2000, "dropout": 0.0}
@@ -48,7 +50,7 @@ class NanoGPT:
         return tokens / (long - short)
 
 
-def race(recipe: str, text: Path, seeds: int, folder: Path, baseline: float) -> Path:
+def race(recipe: str, text: Path, seeds: int, folder: Path, baseline: float) -> None:
     def train(name: str, seed: int, cache: Path) -> tuple[float, Path]:
         run, caches = folder / f"{recipe}-{name}", {"SSMJAX_CACHE": str(cache), "JAX_COMPILATION_CACHE_DIR": str(cache)}
         arguments = ("--data", text, "--tokenizer", "char", "--seed", seed, "--out", run)
@@ -65,13 +67,13 @@ def race(recipe: str, text: Path, seeds: int, folder: Path, baseline: float) -> 
     if recipe == "ssm-tiny":
         seconds = statistics.median(train(f"warm-{n}", n, folder / f"cache-{recipe}-0")[0] for n in range(seeds))
         print(f"{recipe}, warm cache: {seconds:.1f} s = {seconds / baseline:.3f} T", flush=True)
-    return run
 
 
-def race_decoding(run: Path, theirs: float) -> None:
-    import ssmjax
-
+def race_decoding(text: Path, folder: Path, theirs: float) -> None:
+    """With as many weights in matrices as nanoGPT has. Training does not change the speed, so one step will do."""
     ssmjax.tune_process()
+    like = {"model.depth": 5, "model.width": 128, "model.ngrams": 0, "steps": 1, "data.tokenizer": "char"}
+    run = ssmjax.train("ssm-small", data=text, out=folder, settings=like).run
     trained = ssmjax.load(run)
     trained.sample(max_tokens=64, top_k=200)
     started = time.perf_counter()
@@ -90,15 +92,16 @@ def main() -> None:
     parser.add_argument("--python", default=sys.executable, help="one that can run nanoGPT")
     parser.add_argument("--recipes", nargs="+", default=list(WINDOWS), choices=list(WINDOWS))
     parser.add_argument("--seeds", type=int, default=3)
-    parser.add_argument("--decoding", action="store_true", help="race the samplers too, with the last recipe")
+    parser.add_argument("--decoding", action="store_true", help="race the samplers too")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         peer = NanoGPT(options.checkout, options.python, options.text, Path(folder, "nanogpt"))
         baseline, loss = peer.train()
         print(f"nanoGPT: {loss:.4f} in T = {baseline:.1f} s", flush=True)
-        runs = [race(recipe, options.text, options.seeds, Path(folder), baseline) for recipe in options.recipes]
+        for recipe in options.recipes:
+            race(recipe, options.text, options.seeds, Path(folder), baseline)
         if options.decoding:
-            race_decoding(runs[-1], peer.tokens_per_second())
+            race_decoding(options.text, Path(folder, "decoding"), peer.tokens_per_second())
     print(measure.machine())
 
 

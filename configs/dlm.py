@@ -21,7 +21,7 @@ def get_config() -> ConfigDict:
     config.data = {"tokenizer": "byte"}
     config.stages = [
         stage("manifold", 300, name="adam", learning_rate=0.01),
-        stage("base", 1500, name="muon", learning_rate=0.02, adam_learning_rate=0.01),
+        stage("base", 2000, name="muon", learning_rate=0.02, adam_learning_rate=0.01, weight_decay=0.02),
         stage("latent", 600, name="muon", learning_rate=0.02, adam_learning_rate=0.01),
         stage("adapter", 600, name="adam", learning_rate=0.003),
     ]

@@ -6,10 +6,10 @@ from ml_collections import ConfigDict
 def get_config() -> ConfigDict:
     config = ConfigDict()
     config.model = {"name": "ssm", "depth": 2, "ngrams": 4, "ngram_dropout": 0.1}
-    optimizer = {"name": "muon", "learning_rate": 0.022, "weight_decay": 0.2, "clip": 1.0}
+    optimizer = {"name": "muon", "learning_rate": 0.018, "weight_decay": 0.22, "clip": 1.0}
     # Decay and a large epsilon keep the n-gram tables from memorising n-grams that occur once or twice.
-    optimizer |= {"adam_learning_rate": 0.02, "adam_weight_decay": 0.3, "epsilon": 2e-5, "beta2": 0.99}
-    schedule = {"name": "wsd", "warmup_steps": 10, "decay_fraction": 1.0}
-    size = {"steps": 1150, "batch_size": 8, "seq_len": 256}
+    optimizer |= {"adam_learning_rate": 0.02, "adam_weight_decay": 0.25, "epsilon": 1e-4, "beta2": 0.99}
+    schedule = {"name": "wsd", "warmup_steps": 10, "decay_fraction": 0.9}
+    size = {"steps": 1400, "batch_size": 6, "seq_len": 256}
     config.stages = [{"name": "pretrain", **size, "optimizer": optimizer, "schedule": schedule}]
     return config

@@ -2,10 +2,12 @@
 
 import gc
 import io
+import logging
 import sys
 from typing import Any, NoReturn
 
 import typer
+from absl import logging as absl_logging
 
 from ssmjax.cli import training, transfer, using
 from ssmjax.errors import RunError, UserError
@@ -41,16 +43,21 @@ def _fail(message: str, status: int) -> int:
     return status
 
 
-def _ignore_late_writes(unraisable: Any) -> None:
-    """When a save fails, Orbax's other writes report to its closed event loop. The failure itself is shown."""
-    if str(unraisable.exc_value) != "Event loop is closed":
-        sys.__unraisablehook__(unraisable)
+def _quieten_orbax() -> None:
+    """When a save fails, it logs tracebacks and its other writes find their event loop closed. We report the cause."""
+
+    def hook(unraisable: Any) -> None:
+        if str(unraisable.exc_value) != "Event loop is closed":
+            sys.__unraisablehook__(unraisable)
+
+    sys.unraisablehook = hook
+    absl_logging.get_absl_logger().setLevel(logging.CRITICAL)
 
 
 def main() -> NoReturn:
     tune_process()
     gc.set_threshold(100_000)  # importing and tracing make many objects and little garbage
-    sys.unraisablehook = _ignore_late_writes
+    _quieten_orbax()
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="backslashreplace")  # a sample may hold what the terminal cannot show

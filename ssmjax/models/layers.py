@@ -48,5 +48,6 @@ def dropout(x: Array, rate: float, noise: Array | None) -> Array:
     """
     if noise is None or rate == 0:
         return x
-    bits = scramble(scramble(jnp.arange(x.size, dtype=jnp.uint32).reshape(x.shape) ^ noise[0]) + noise[1])
+    positions = jnp.arange(x.size, dtype=jnp.uint32).reshape(x.shape)
+    bits = scramble(scramble(positions + scramble(noise[0])) + noise[1])
     return jnp.where(bits >= jnp.uint32(rate * 2**32), x / (1 - rate), 0)

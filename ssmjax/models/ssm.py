@@ -42,7 +42,7 @@ class SSM(LanguageModel):
     depth: Count = 2  # the size dial
     width: Natural = 0  # 0: 64 for each block
     heads: Count = 1
-    expansion: Count = 2
+    expansion: Count = 3
     recurrence: str = "exclusive"
     ngrams: Natural = 0  # tables for the last 2, 3, ... tokens
     ngram_rows: Count = 16384
@@ -128,20 +128,23 @@ class Block(Layer):
 
     @nn.compact
     def __call__(self, x: Frames, state: State, timeline: Timeline, noise: Array | None) -> tuple[Frames, State]:
-        model, width, onward = self.model, self.model.width, {}
+        model, width = self.model, self.model.width
+        onward: State = {}
 
         def dense(name: str, x: Frames, outputs: int = width, gain: float = 1.0) -> Frames:
             return model.product(x, self.weight(name, matrix(x.shape[-1], outputs, gain)))
 
         with jax.named_scope("mixer"):
             mixed, onward["mixer"] = self.mix("mixer_taps", rms_norm(x), state["mixer"], timeline)
-            valve, gate = sigmoid(dense("valve", mixed) - 1), dense("gate", mixed)
+            value, valve, gate = jnp.split(dense("input", mixed, 3 * width), 3, axis=-1)
+            valve = sigmoid(valve - 1)
             forgetting = sigmoid(self.weight("forgetting", Parameter((width,), log_uniform(0.14, 4.5))))
-            decay, drive = 1 - valve * forgetting, valve * dense("value", mixed)
+            decay, drive = 1 - valve * forgetting, valve * value
         with jax.named_scope("scan"):
-            by_head = (it.reshape(*it.shape[:-1], model.heads, -1) for it in (state["recurrence"], decay, drive))
+            inputs = (state["recurrence"], decay, drive)
+            initial, decay, drive = (it.reshape(*it.shape[:-1], model.heads, -1) for it in inputs)
             keep = None if timeline.keep is None else timeline.keep[..., None].astype(jnp.float32)
-            states = find_recurrence(model.recurrence)(*by_head, keep).reshape(x.shape)
+            states = find_recurrence(model.recurrence)(initial, decay, drive, keep).reshape(x.shape)
             onward["recurrence"] = timeline.last(state["recurrence"], states)
         with jax.named_scope("output"):
             x += dropout(dense("output", rms_norm(states) * gate * sigmoid(gate), gain=0), model.dropout, noise)

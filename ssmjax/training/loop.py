@@ -4,7 +4,7 @@ import math
 import time
 from collections import defaultdict
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, field
 from typing import Any
@@ -107,7 +107,7 @@ class StageLoop:
         lowered = stage.step.lower(self.state, self.frozen, stage.inputs(first))
         one_batch = HeldOut(run.held_out.tokens[: stage.settings.batch_size * stage.settings.seq_len + 1], None)
         with ThreadPoolExecutor(2, "rehearse") as workers:
-            jobs = [workers.submit(self._score, one_batch, Reporter()), workers.submit(run.saver.warm_up)]
+            jobs: list[Future] = [workers.submit(self._score, one_batch, Reporter()), workers.submit(run.saver.warm_up)]
             if self._is_last or run.settings.samples.every_steps:
                 jobs.append(workers.submit(self._generate, min(1, run.settings.samples.tokens)))
             lowered.compile()

@@ -31,11 +31,10 @@ def reference(model, params, tokens):
     x = params["embedding"]["tokens"][tokens]
     for block in (params[f"block_{n}"] for n in range(model.depth)):
         mixed = mix(norm(x), block["mixer_taps"])
-        valve, gate = logistic(mixed @ block["valve"] - 1), mixed @ block["gate"]
+        value, valve, gate = np.split(mixed @ block["input"], 3, axis=1)
+        valve = logistic(valve - 1)
         state, states = np.zeros((model.heads, model.width // model.heads)), []
-        for decay, drive in zip(
-            1 - valve * logistic(block["forgetting"]), valve * (mixed @ block["value"]), strict=True
-        ):
+        for decay, drive in zip(1 - valve * logistic(block["forgetting"]), valve * value, strict=True):
             decay, drive = decay.reshape(state.shape), drive.reshape(state.shape)
             if model.recurrence == "exclusive":
                 drive = np.array([b - (b @ h) / (h @ h + 1e-6) * h for b, h in zip(drive, state, strict=True)])

@@ -172,11 +172,12 @@ def test_a_folder_that_is_not_a_run_is_left_alone(cli, corpus, tmp_path):
 
 
 @pytest.mark.numerical
-def test_a_run_of_format_1_opens_and_resumes(cli, tmp_path):
+@pytest.mark.parametrize("model", ["dlm", "ssm"])
+def test_a_run_of_format_1_opens_and_resumes(cli, tmp_path, model):
     """Never regenerate this folder: it stands for every run that users made in that format."""
     stored = DATA / "run_format_1"
-    run = shutil.copytree(stored / "run", tmp_path / "run")
-    expected = json.loads((stored / "expected.json").read_text())
+    run = shutil.copytree(stored / model, tmp_path / "run")
+    expected = json.loads((stored / "expected.json").read_text())[model]
     assert ssmjax.evaluate(run)["loss"] == pytest.approx(expected["loss"], rel=1e-4)
     assert ssmjax.load(run).sample("the", temperature=0, max_tokens=8) == expected["sample"]
     cli("resume", run, "--data", stored / "story.txt")

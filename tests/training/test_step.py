@@ -62,7 +62,10 @@ def test_muons_direction_is_near_the_polar_factor_from_an_svd(precision):
     actual = jax.jit(orthogonalize_all, static_argnums=1)(gradients | degenerate, precision)
     for name, gradient in gradients.items():
         left, _, right = np.linalg.svd(gradient.astype(float), full_matrices=False)
-        assert np.linalg.norm(actual[name] / max(1, gradient.shape[1] / gradient.shape[0]) ** 0.5 - left @ right, ord=2) < 0.2
+        assert (
+            np.linalg.norm(actual[name] / max(1, gradient.shape[1] / gradient.shape[0]) ** 0.5 - left @ right, ord=2)
+            < 0.2
+        )
     assert 0.8 < np.linalg.norm(actual["rank one"], ord=2) / (20 / 6) ** 0.5 < 1.2
     assert not actual["zero"].any()
 

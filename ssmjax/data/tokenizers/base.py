@@ -92,17 +92,19 @@ class TextStream:
 
     def push(self, ids: ArrayLike) -> str:
         self._held += np.asarray(ids, dtype=np.int64).reshape(-1).tolist()
-        text = self._held_text()
-        if not text or self._tokenizer.is_unfinished(self._held, text):
-            return ""
-        self._shown, self._held = self._held, []
-        return text
+        # A character has at most four bytes, so all but the last three ids can usually be shown.
+        for end in range(len(self._held), max(0, len(self._held) - 4), -1):
+            ready = self._held[:end]
+            if (text := self._text_of(ready)) and not self._tokenizer.is_unfinished(ready, text):
+                self._shown, self._held = ready, self._held[end:]
+                return text
+        return ""
 
     def finish(self) -> str:
-        text = self._held_text()
+        text = self._text_of(self._held)
         self._shown, self._held = [], []
         return text
 
-    def _held_text(self) -> str:
+    def _text_of(self, ids: list[int]) -> str:
         decode = self._tokenizer.decode
-        return decode(self._shown + self._held)[len(decode(self._shown)) :]
+        return decode(self._shown + ids)[len(decode(self._shown)) :]
