@@ -102,6 +102,10 @@ class Settings:
     precision: Precision = "auto"
     rematerialize: bool = False
     allow_untrained: bool = False  # let a stage build on frozen parts that nothing has trained
+    scan: Literal["auto", "lax", "kernel"] = "auto"
+    sharding: Literal["data", "full"] = "data"
+    memory: str | None = None  # of each device, such as "8GB"; none: what the device reports
+    peak_tflops: Positive | None = None  # of each device, for MFU; none: from the table, or as measured
     save: SaveSettings = SaveSettings()
     evaluation: EvaluationSettings = EvaluationSettings()
     samples: SampleSettings = SampleSettings()
