@@ -1,7 +1,8 @@
 # shellcheck shell=bash
 # Sourced by the other scripts: makes a virtual environment in the checkout and activates it.
-#   PYTHON       the interpreter to make it from (default: python3)
-#   SSMJAX_VENV  where to keep it (default: .venv)
+#   PYTHON         the interpreter to make it from (default: python3)
+#   SSMJAX_VENV    where to keep it (default: .venv, or .venv-cuda, .venv-rocm or .venv-tpu)
+#   SSMJAX_EXTRAS  more extras to install, such as parquet
 
 root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
 
@@ -19,9 +20,30 @@ use_environment() {
   fi
   if [[ $(cat "$stamp" 2>/dev/null) != "$wanted" ]]; then
     echo "Installing into $folder ..." >&2
-    "$folder/bin/python" -m pip install --quiet --constraint "$root/constraints.txt" \
-      --editable "$root${extras:+[$extras]}" >&2
+    local pins=$root/constraints.txt
+    if [[ $extras == *rocm* ]]; then
+      # AMD's plugin trails JAX's releases, so it chooses the JAX.
+      pins=$folder/constraints.txt
+      grep -Ev '^jax(lib)?==' "$root/constraints.txt" >"$pins"
+    fi
+    "$folder/bin/python" -m pip install --quiet --constraint "$pins" --editable "$root${extras:+[$extras]}" >&2
     echo "$wanted" >"$stamp"
   fi
   export PATH="$folder/bin:$PATH"
+}
+
+# use_device PRESET: selects it, in an environment of its platform's own, because plugins do not mix.
+use_device() {
+  local extra
+  case $1 in
+    rx7600 | rocm) extra=rocm ;;
+    a100 | cuda) extra=cuda ;;
+    tpu) extra=tpu ;;
+    *)
+      echo "error: '$1' is not an accelerator. Set SSMJAX_DEVICE to rx7600, rocm, a100, cuda or tpu." >&2
+      return 2
+      ;;
+  esac
+  export SSMJAX_DEVICE=$1
+  SSMJAX_VENV=${SSMJAX_VENV:-$root/.venv-$extra} use_environment "$extra${SSMJAX_EXTRAS:+,$SSMJAX_EXTRAS}"
 }

@@ -1,0 +1,15 @@
+#!/usr/bin/env bash
+# Runs `ssmjax ARGUMENTS...` in a container, as you and in this folder: launch/docker.sh rocm|cuda ARGUMENTS...
+set -euo pipefail
+if [[ ${1:-} != rocm && ${1:-} != cuda ]]; then
+  echo "error: name the image first: $0 rocm|cuda ARGUMENTS..." >&2
+  exit 2
+fi
+SSMJAX_UID=$(id -u)
+SSMJAX_GID=$(id -g)
+# By number, because the group that owns the card has another one in the image, or none.
+SSMJAX_GPU_GID=$(stat -c %g /dev/kfd 2>/dev/null || true)
+export SSMJAX_UID SSMJAX_GID SSMJAX_GPU_GID SSMJAX_FOLDER=$PWD
+compose=(docker compose --file "$(dirname "$0")/../docker/compose.yaml")
+"${compose[@]}" build "$1" >&2 # standard output is for results
+exec "${compose[@]}" run --rm "$@"

@@ -1,0 +1,124 @@
+"""The shell scripts, with stand-ins for every program that installs, schedules or trains."""
+
+import os
+import subprocess
+import tomllib
+from importlib import metadata
+from pathlib import Path
+
+import pytest
+from packaging.requirements import Requirement
+
+ROOT = Path(__file__).parents[2]
+BODIES = {
+    "pip": "",
+    "python": "",
+    "python3": '[[ $3 != list ]] || printf "%s\\n" $INSTALLED',
+    "docker": 'echo "$SSMJAX_UID:$SSMJAX_GID $SSMJAX_FOLDER"',
+    "ssmjax": 'echo "$SSMJAX_DEVICE"; exit "${STATUS:-0}"',
+    "scontrol": "",
+    # Slurm runs a copy of the script, away from its neighbours.
+    "sbatch": 'while [[ $1 == --* ]]; do shift; done; cp "$1" spooled; shift; exec ./spooled "$@"',
+    "srun": '[[ -z $ENDING ]] || kill -TERM $PPID; shift; exec "$@"',
+}
+RECORD = """#!/usr/bin/env bash
+(IFS='|'; echo "$*") >>"$CALLS/${0##*/}"
+for word; do [[ $last != --constraint ]] || cat "$word" >"$CALLS/pins"; last=$word; done
+"""
+
+
+class Machine:
+    def __init__(self, folder):
+        self.folder = folder
+        (folder / "bin").mkdir()
+        for name, body in BODIES.items():
+            (folder / "bin" / name).write_text(RECORD + body)
+            (folder / "bin" / name).chmod(0o755)
+
+    def run(self, script, *arguments, status=0, **variables):
+        place = {"PATH": f"{self.folder}/bin:{os.environ['PATH']}", "SSMJAX_VENV": self.folder, "CALLS": self.folder}
+        variables = place | {"SLURM_JOB_ID": "7", "SLURM_JOB_NUM_NODES": "1"} | variables
+        done = subprocess.run(
+            [ROOT / script, *arguments], cwd=self.folder, env=variables, capture_output=True, text=True
+        )
+        assert done.returncode == status, done.stderr
+        return done.stdout.strip()
+
+    def calls(self, name):
+        return (self.folder / name).read_text().splitlines() if (self.folder / name).exists() else []
+
+
+@pytest.fixture
+def machine(tmp_path):
+    return Machine(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("script", "device", "extra"), [("rx7600", "rx7600", "rocm"), ("a100", "a100", "cuda"), ("tpu-vm", "tpu", "tpu")]
+)
+def test_a_device_script_installs_its_extra_once_and_selects_its_preset(machine, script, device, extra):
+    assert machine.run(f"launch/{script}.sh") == device
+    machine.run(f"launch/{script}.sh", "train", "--data", "my book.txt", STATUS="143", status=143)
+    assert machine.calls("ssmjax") == ["doctor", "train|--data|my book.txt"]
+    (install,) = machine.calls("python")
+    assert install.endswith(f"|{ROOT}[{extra}]")
+    pinned = {line.partition("==")[0] for line in machine.calls("pins")}
+    assert "flax" in pinned
+    assert ("jax" in pinned) == ("jaxlib" in pinned) == (extra != "rocm")
+
+
+@pytest.mark.parametrize(("tasks", "added"), [("1", ""), ("8", "|--distributed")])
+def test_slurm_joins_hosts_only_when_there_are_several_tasks(machine, tasks, added):
+    arguments = [f"--ntasks={tasks}", "--", "train", "--out", "my run"]
+    assert machine.run("launch/slurm.sh", *arguments, SLURM_NTASKS=tasks, SSMJAX_DEVICE="a100") == "a100"
+    assert machine.calls("sbatch") == [f"--ntasks={tasks}|{ROOT}/launch/slurm-job.sh|train|--out|my run"]
+    assert machine.calls("ssmjax") == [f"train|--out|my run{added}"]
+
+
+@pytest.mark.parametrize(
+    ("status", "ending", "requeues"),
+    [(0, "", []), (1, "", []), (143, "", ["requeue|7"]), (143, "yes", [])],
+    ids=["finished", "failed", "out of time", "cancelled"],
+)
+def test_slurm_requeues_only_a_job_that_was_told_to_save(machine, status, ending, requeues):
+    machine.run("launch/slurm.sh", "--", "resume", "run", STATUS=str(status), ENDING=ending, status=status)
+    assert machine.calls("scontrol") == requeues
+
+
+@pytest.mark.parametrize(
+    ("command", "device"),
+    [("slurm.sh train", ""), ("slurm.sh -- doctor", ""), ("slurm.sh -- train", "abacus"), ("docker.sh train", "")],
+)
+def test_a_mistaken_command_starts_nothing(machine, command, device):
+    machine.run(*f"launch/{command}".split(), SSMJAX_DEVICE=device, status=2)
+    assert not any(map(machine.calls, BODIES))
+
+
+def test_a_container_runs_as_the_caller_in_the_callers_folder(machine):
+    assert machine.run("launch/docker.sh", "rocm", "eval", "my run") == f"{os.getuid()}:{os.getgid()} {machine.folder}"
+    build, run = machine.calls("docker")
+    assert Path(run.split("|")[2]).samefile(ROOT / "docker/compose.yaml")
+    assert build.endswith("|build|rocm")
+    assert run.endswith("|run|--rm|rocm|eval|my run")
+
+
+def test_an_image_keeps_its_bases_jax(machine):
+    own = ["jax==0.10.0", "jax_rocm7_plugin==0.10.0+rocm7.14", "jaxlib==0.10.0"]
+    machine.run("docker/install.sh", "rocm", INSTALLED=" ".join(["flax==0.8.0", *own, "jaxtyping==0.2.0"]))
+    assert machine.calls("pins") == own
+    assert machine.calls("python3")[-1].endswith("|.")
+
+
+def test_an_image_whose_base_has_no_jax_gets_the_extra(machine):
+    machine.run("docker/install.sh", "cuda", INSTALLED="pip==25.0")
+    assert machine.calls("python3")[-1].endswith("|constraints.txt|.[cuda]")
+
+
+@pytest.mark.parametrize("extra", ["cuda", "rocm", "tpu"])
+def test_an_extra_names_the_plugin_that_jax_itself_pins(extra):
+    extras = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["optional-dependencies"]
+    jax, plugin = map(Requirement, extras[extra])
+    (theirs,) = jax.extras
+    wanted = [it for it in map(Requirement, metadata.requires("jax")) if it.name == plugin.name]
+    assert any(it.specifier and it.marker.evaluate({"extra": theirs}) for it in wanted)
+    assert extra in plugin.name
