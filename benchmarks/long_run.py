@@ -3,7 +3,6 @@
 python benchmarks/long_run.py
 """
 
-import functools
 import tempfile
 import time
 from collections import Counter
@@ -17,15 +16,14 @@ import ssmjax
 
 
 def overhead(folder: Path) -> None:
-    """Counts all the time inside logging and saving, even the part that overlaps a step."""
+    """As if none of it overlapped a step. Saves wait their turn behind training, so they are timed again alone."""
     from ssmjax.runs.logs import Logs
-    from ssmjax.runs.saver import Saver
+    from ssmjax.runs.snapshots import Snapshots
     from ssmjax.training.stage import Stage
 
     spent: Counter[str] = Counter()
 
     def timed(name: str, function: Callable) -> Callable:
-        @functools.wraps(function)
         def wrapper(*arguments: Any) -> Any:
             started = time.perf_counter()
             result = function(*arguments)
@@ -34,14 +32,20 @@ def overhead(folder: Path) -> None:
 
         return wrapper
 
+    saves, save = [], Snapshots.save
+    Snapshots.save = lambda self, *arguments: saves.append(arguments) or save(self, *arguments)
     Logs.write_step = timed("logging", Logs.write_step)
-    Saver._save = timed("saving", Saver._save)
     Stage.to_host = staticmethod(timed("saving", Stage.to_host))
     summary = ssmjax.train("dlm", out=folder / "dlm")
-    training = sum(stage["seconds"] for stage in summary.stages.values())
+    for arguments in saves:
+        timed("saving", save)(Snapshots(folder / "again"), *arguments)
+    steps = sum(stage["seconds"] for stage in summary.stages.values())
     waiting = sum(line["data_seconds"] for line in ssmjax.read_metrics(summary.run))
+    print(f"the run took {summary.seconds:.1f} s, and its steps alone {steps:.1f} s")
     for name, seconds in {**spent, "both": spent.total(), "waiting for data": waiting}.items():
-        print(f"{name}: {seconds:.2f} s, {seconds / training:.1%} of {training:.1f} s of training steps")
+        print(
+            f"{name}: {seconds:.2f} s, {seconds / summary.seconds:.1%} of the run, {seconds / steps:.1%} of its steps"
+        )
 
 
 def memory(folder: Path) -> None:

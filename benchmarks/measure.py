@@ -1,4 +1,4 @@
-"""What the benchmarks share: timing, the matrix-product ceiling, and whole processes."""
+"""What the benchmarks share: timing steps and whole processes."""
 
 import json
 import os
@@ -21,7 +21,8 @@ def machine() -> str:
     from ssmjax.hardware.devices import has_native_bf16
 
     device = jax.devices()[0]
-    where = f"{os.cpu_count()} cores of {name}" if device.platform == "cpu" else device.device_kind
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    where = f"{cores} cores of {name}" if device.platform == "cpu" else device.device_kind
     return f"{where}, {'with' if has_native_bf16() else 'no'} native bf16, jax {jax.__version__}"
 
 
@@ -38,20 +39,6 @@ def median_seconds(contenders: Mapping[str, Callable[[], Any]], rounds: int = 7,
     return {name: statistics.median(measured[1:]) for name, measured in times.items()}
 
 
-CEILING_OPERATIONS = 2 * 4032 * 512 * 512
-
-
-def ceiling(precision: str) -> Callable[[], Any]:
-    """One large product, of `CEILING_OPERATIONS`."""
-    import jax
-    import jax.numpy as jnp
-
-    dtype, passes = (jnp.bfloat16, None) if precision == "bf16" else (jnp.float32, "highest")
-    left, right = jnp.ones((4032, 512), dtype), jnp.ones((512, 512), dtype)
-    multiply = jax.jit(lambda left, right: jnp.dot(left, right, precision=passes, preferred_element_type=jnp.float32))
-    return lambda: multiply(left, right)
-
-
 def stepper(recipe: str, stage_name: str | None, changes: Mapping[str, Any]) -> tuple[Callable[[], Any], Any]:
     """The trainer's own step on fresh weights, as a function of nothing, and its stage."""
     from ssmjax import Reporter, recipes
@@ -61,13 +48,14 @@ def stepper(recipe: str, stage_name: str | None, changes: Mapping[str, Any]) -> 
 
     settings = recipes.load_recipe(recipe, changes, [stage_name] if stage_name else [])
     corpus = load_corpus(settings.data, Reporter())
-    stage = Stage(settings.stages[0], build_model(settings, corpus.tokenizer.vocabulary_size), corpus, settings.seed)
-    state, frozen = stage.start(stage.complete({}), None)
-    inputs = stage.inputs(1)
+    stage = Stage(settings.stages[0], build_model(settings, corpus.tokenizer.vocabulary_size), corpus, settings)
+    weights = stage.complete({})
+    state, frozen = stage.start(weights, None)
+    compiled, inputs = stage.trace(weights).lower().compile(), stage.inputs(1)
 
     def step() -> Any:
         nonlocal state
-        state, metrics = stage.step(state, frozen, inputs)
+        state, metrics = compiled(state, frozen, inputs)
         return metrics["loss"]
 
     return step, stage

@@ -7,6 +7,7 @@ nanoGPT's data is prepared before its clock starts. Its checkout is copied, and 
 """
 
 import argparse
+import os
 import re
 import shutil
 import statistics
@@ -40,8 +41,12 @@ class NanoGPT:
         return time.perf_counter() - started, output
 
     def train(self) -> tuple[float, float]:
-        seconds, output = self.run("train.py", "config/train_shakespeare_char.py", **RECIPE)
-        return seconds, float(re.findall(r"val loss ([\d.]+)", output)[-1])
+        """Its own last estimate rests on 20 batches, so its checkpoint is scored again on 300, off the clock."""
+        script = ("train.py", "config/train_shakespeare_char.py")
+        seconds, _ = self.run(*script, **RECIPE)
+        rescoring = {"init_from": "resume", "eval_iters": 300, "eval_interval": 1, "max_iters": 0}
+        _, output = self.run(*script, **RECIPE | rescoring)
+        return seconds, float(re.findall(r"val loss ([\d.]+)", output)[0])
 
     def tokens_per_second(self, tokens: int = 3000) -> float:
         """The difference between a long and a short sample, which leaves start-up out."""
@@ -64,6 +69,8 @@ def race(recipe: str, text: Path, seeds: int, folder: Path, baseline: float) -> 
         print(f"  {recipe}, seed {seed}: {losses[-1]:.4f} in {seconds:.1f} s", flush=True)
     seconds = statistics.median(times)
     print(f"{recipe}: {statistics.median(losses):.4f} in {seconds:.1f} s = {seconds / baseline:.3f} T", flush=True)
+    if WINDOWS[recipe] != 64:
+        print(f"{recipe}, last seed, in nanoGPT's window: {measure.evaluation(run, '--seq-len', 64)['loss']:.4f}")
     if recipe == "ssm-tiny":
         seconds = statistics.median(train(f"warm-{n}", n, folder / f"cache-{recipe}-0")[0] for n in range(seeds))
         print(f"{recipe}, warm cache: {seconds:.1f} s = {seconds / baseline:.3f} T", flush=True)
@@ -94,6 +101,7 @@ def main() -> None:
     parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--decoding", action="store_true", help="race the samplers too")
     options = parser.parse_args()
+    os.environ["JAX_PLATFORMS"] = "cpu"
     with tempfile.TemporaryDirectory() as folder:
         peer = NanoGPT(options.checkout, options.python, options.text, Path(folder, "nanogpt"))
         baseline, loss = peer.train()

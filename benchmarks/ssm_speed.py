@@ -3,7 +3,8 @@
 python benchmarks/ssm_speed.py
 """
 
-from collections.abc import Callable
+import tempfile
+import time
 
 import measure
 import numpy as np
@@ -13,19 +14,20 @@ from ssmjax import arrays
 
 
 def step_against_ceiling() -> None:
-    from ssmjax.hardware.devices import peak_memory_bytes
+    from ssmjax.hardware.memory import peak_memory_bytes
+    from ssmjax.hardware.peaks import CEILING_OPERATIONS, ceiling
 
     step, stage = measure.stepper("ssm-small", None, {"data.tokenizer": "char"})
-    seconds = measure.median_seconds({"step": step, "ceiling": measure.ceiling(stage.model.precision)}, rounds=25)
+    seconds = measure.median_seconds({"step": step, "ceiling": ceiling(stage.model.precision)}, rounds=25)
     # Six operations a weight and token, in the model's products alone. Muon's are time, but do not count.
     plan = arrays.flatten(stage.model.plan())
     weights = arrays.count({name: it for name, it in plan.items() if it.hidden_matrix or name == "head.weight"})
-    speed, ceiling = (
+    speed, peak = (
         6 * weights * stage.tokens_a_step / seconds["step"],
-        measure.CEILING_OPERATIONS / seconds["ceiling"],
+        CEILING_OPERATIONS / seconds["ceiling"],
     )
     print(
-        f"step: {1000 * seconds['step']:.1f} ms, {speed / ceiling:.0%} of the ceiling of {ceiling / 1e9:.0f} GFLOP/s "
+        f"step: {1000 * seconds['step']:.1f} ms, {speed / peak:.0%} of the ceiling of {peak / 1e9:.0f} GFLOP/s "
         f"in {stage.model.precision}; peak memory {(peak_memory_bytes() or 0) / 1e6:.0f} MB"
     )
 
@@ -40,22 +42,16 @@ def windows(tokens: int = 4096) -> None:
 
 
 def positions() -> None:
-    import jax
-
-    from ssmjax.inference.decoding import draw_tokens, read_prompts
-
-    _, stage = measure.stepper("ssm-small", None, {"data.tokenizer": "char"})
-    model, params, chance = stage.model, jax.device_put(stage.complete({})), np.random.default_rng(0)
-    uniforms, one = chance.random((256, 1), np.float32), np.ones(1, np.float32)
-
-    def from_position(position: int) -> Callable:
-        state = read_prompts(model, params, [chance.integers(model.vocabulary_size, size=position)])
-        return lambda: draw_tokens(
-            model, model.vocabulary_size, params, np.ones(1, np.int32), state, uniforms, one, None
-        )
-
-    seconds = measure.median_seconds({f"{position:,}": from_position(position) for position in (100, 10_000)}, 15)
-    print("decoded tokens/s at position", {name: round(256 / it) for name, it in seconds.items()})
+    """One long stream of text, timed piece by piece."""
+    with tempfile.TemporaryDirectory() as run:
+        ssmjax.train("ssm-small", out=run, settings={"steps": 1, "data.tokenizer": "char"})
+        trained = ssmjax.load(run)
+    early, late = [], []
+    for _ in range(15):
+        times = np.diff([time.perf_counter() for _ in trained.stream(max_tokens=10_240)])  # 32 tokens a piece
+        early.append(times[2:8].mean())
+        late.append(times[-6:].mean())
+    print(f"decoded tokens/s: {32 / np.median(early):,.0f} near position 100, {32 / np.median(late):,.0f} near 10,000")
 
 
 if __name__ == "__main__":

@@ -17,6 +17,7 @@ import jax.numpy as jnp  # noqa: E402
 import optax  # noqa: E402
 
 from ssmjax.hardware.devices import has_native_bf16  # noqa: E402
+from ssmjax.hardware.peaks import CEILING_OPERATIONS, ceiling  # noqa: E402
 from ssmjax.models.dlm import cells  # noqa: E402
 from ssmjax.ops.losses import cross_entropy  # noqa: E402
 
@@ -67,7 +68,7 @@ def main() -> None:
     contenders = {}
     for precision in precisions:
         contenders[precision], stage = measure.stepper("dlm-notebook", "adapter", {"precision": precision})
-        contenders[f"ceiling {precision}"] = measure.ceiling(precision)
+        contenders[f"ceiling {precision}"] = ceiling(precision)
     contenders["literal"] = literal_port(stage.complete({}), stage.inputs(1).batch["tokens"][0].T)
     ours, theirs = float(contenders["fp32"]()), float(contenders["literal"]())
     if abs(ours - theirs) > 1e-4 * theirs:
@@ -77,7 +78,7 @@ def main() -> None:
     print(measure.machine())
     print(f"literal port, fp32: {1000 * seconds['literal']:.0f} ms a step")
     for precision in precisions:
-        speed = measure.CEILING_OPERATIONS / seconds[f"ceiling {precision}"]
+        speed = CEILING_OPERATIONS / seconds[f"ceiling {precision}"]
         print(
             f"ssmjax, {precision}: {1000 * seconds[precision]:.0f} ms a step, "
             f"{seconds['literal'] / seconds[precision]:.2f}x the literal port, "

@@ -5,7 +5,7 @@ from ml_collections import ConfigDict
 
 def get_config() -> ConfigDict:
     config = ConfigDict()
-    config.model = {"name": "ssm", "depth": 12, "heads": 12, "vocabulary_size": 32768}
+    config.model = {"name": "ssm", "depth": 12, "heads": 0}
     config.data = {"tokenizer": "bpe:32768"}
     config.rematerialize = True
     config.evaluation = {"every_steps": 500}

@@ -10,6 +10,6 @@ def get_config() -> ConfigDict:
     # Decay and a large epsilon keep the n-gram tables from memorising n-grams that occur once or twice.
     optimizer |= {"adam_learning_rate": 0.02, "adam_weight_decay": 0.25, "epsilon": 1e-4, "beta2": 0.99}
     schedule = {"name": "wsd", "warmup_steps": 10, "decay_fraction": 0.9}
-    size = {"steps": 1400, "batch_size": 6, "seq_len": 256}
+    size = {"steps": 1600, "batch_size": 6, "seq_len": 256}
     config.stages = [{"name": "pretrain", **size, "optimizer": optimizer, "schedule": schedule}]
     return config

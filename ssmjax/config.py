@@ -33,7 +33,7 @@ class OptimizerSettings:
     epsilon: Positive = 1e-8
     weight_decay: NonNegative = 0.0
     momentum: BelowOne = 0.9  # Muon's
-    adam_learning_rate: NonNegative | None = None  # for what Muon leaves to Adam; none: the same rate
+    adam_learning_rate: NonNegative | None = None  # for all but the hidden matrices; none: the same rate
     adam_weight_decay: NonNegative = 0.0  # likewise
     clip: Positive | None = None
     skip_above: Positive | None = None

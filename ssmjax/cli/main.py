@@ -3,13 +3,14 @@
 import gc
 import io
 import logging
+import os
 import sys
 from typing import Any, NoReturn
 
 import typer
 from absl import logging as absl_logging
 
-from ssmjax.cli import training, transfer, using
+from ssmjax.cli import hardware, training, transfer, using
 from ssmjax.errors import RunError, UserError
 from ssmjax.hardware.process import tune_process
 
@@ -20,7 +21,7 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for commands in (training.commands, using.commands, transfer.commands):
+for commands in (training.commands, using.commands, transfer.commands, hardware.commands):
     app.add_typer(commands)
 
 
@@ -62,5 +63,8 @@ def main() -> NoReturn:
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="backslashreplace")  # a sample may hold what the terminal cannot show
     status = run(sys.argv[1:])
+    if status in (1, 2) and "jax" in sys.modules and sys.modules["jax"].distributed.is_initialized():
+        sys.stdout.flush()
+        os._exit(status)  # an orderly exit would wait minutes for processes that are waiting for this one
     gc.freeze()  # or the interpreter walks all of them again on its way out
     sys.exit(status)

@@ -25,6 +25,14 @@ Assignments = Annotated[
     list[str] | None, Option("--set", metavar="KEY=VALUE", help="Change a setting that `info` lists. Repeatable.")
 ]
 StopAfter = Annotated[str | None, Option(metavar="TIME", help="Save and stop after this long, such as 35m.")]
+Device = Annotated[str | None, Option(metavar="PRESET", help="auto, cpu, rx7600, rocm, a100, cuda or tpu.")]
+Memory = Annotated[
+    str | None, Option(metavar="SIZE", help="Split the batch to fit a device of this size, such as 8GB.")
+]
+Distributed = Annotated[bool, Option("--distributed", help="Join the other hosts of a Slurm job or a TPU slice.")]
+Coordinator = Annotated[str | None, Option(metavar="HOST:PORT", help="Join other processes through process 0.")]
+Processes = Annotated[int | None, Option(metavar="N", help="With --coordinator: how many processes there are.")]
+ProcessId = Annotated[int | None, Option(metavar="I", help="With --coordinator: which one this is, from 0.")]
 Checkpoint = Annotated[str, Option(metavar="NAME", help="latest, best, or a folder in the run's snapshots.")]
 Json = Annotated[bool, Option("--json", help="Print JSON.")]
 

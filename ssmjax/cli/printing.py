@@ -56,16 +56,17 @@ def print_comparison(rows: Sequence[Mapping[str, Any]]) -> None:
 
 
 def print_summary(summary: Any) -> None:
-    rows = [("stage", "steps", "skipped", "seconds", "tokens/s")]
+    rows = [("stage", "steps", "skipped", "seconds", "tokens/s", "MFU")]
     terms: dict[str, Any] = {}
     samples: list[str] = []
     for name, stage in summary.stages.items():
         speed = stage["tokens"] / stage["seconds"]
-        rows.append((name, f"{stage['steps']:,}", f"{stage['skipped']:,}", f"{stage['seconds']:,.1f}", f"{speed:,.0f}"))
+        counts = (f"{stage['steps']:,}", f"{stage['skipped']:,}", f"{stage['seconds']:,.1f}", f"{speed:,.0f}")
+        rows.append((name, *counts, f"{stage['mfu']:.0%}" if stage.get("mfu") else "unknown"))
         scores = stage["scores"]
         terms |= {f"{name}: {term}": score for term, score in scores.items() if term != "loss" or len(scores) == 1}
         samples = stage.get("samples", samples)
-    print_table(rows, "<>>>>")
+    print_table(rows, "<>>>>>")
     if terms:
         print()
         _print_terms(terms)

@@ -9,6 +9,7 @@ from typer import Argument, Option
 import ssmjax
 from ssmjax.cli import options, printing
 from ssmjax.cli.progress import terminal_reporter
+from ssmjax.reporting import Reporter
 
 commands = typer.Typer()
 
@@ -29,10 +30,17 @@ def train(
     precision: options.Precision = None,
     assignments: options.Assignments = None,
     stop_after: options.StopAfter = None,
+    device: options.Device = None,
+    memory: options.Memory = None,
+    distributed: options.Distributed = False,
+    coordinator: options.Coordinator = None,
+    processes: options.Processes = None,
+    process_id: options.ProcessId = None,
 ) -> int:
     """Train a recipe. The same command, run again, resumes."""
     flags = {"steps": steps, "batch_size": batch_size, "seq_len": seq_len, "seed": seed, "precision": precision}
     with terminal_reporter() as reporter:
+        _start(device, distributed, (coordinator, processes, process_id), reporter)
         summary = ssmjax.train(
             recipe,
             data=data or (),
@@ -40,7 +48,7 @@ def train(
             out=out,
             stages=stage or (),
             init_from=init_from,
-            settings=options.gather(assignments, flags | {"data.tokenizer": tokenizer}),
+            settings=options.gather(assignments, flags | {"data.tokenizer": tokenizer, "memory": memory}),
             stop_after=stop_after,
             reporter=reporter,
         )
@@ -55,20 +63,34 @@ def resume(
     steps: options.Steps = None,
     assignments: options.Assignments = None,
     stop_after: options.StopAfter = None,
+    device: options.Device = None,
+    memory: options.Memory = None,
+    distributed: options.Distributed = False,
+    coordinator: options.Coordinator = None,
+    processes: options.Processes = None,
+    process_id: options.ProcessId = None,
 ) -> int:
     """Go on with a run. Give --data only if its files have moved."""
-    settings = options.gather(assignments, {"steps": steps})
+    settings = options.gather(assignments, {"steps": steps, "memory": memory})
     with terminal_reporter() as reporter:
+        _start(device, distributed, (coordinator, processes, process_id), reporter)
         summary = ssmjax.resume(
             run, data=data or (), val_data=val_data or (), settings=settings, stop_after=stop_after, reporter=reporter
         )
     return _close(summary)
 
 
+def _start(device: str | None, distributed: bool, place: tuple, reporter: Reporter) -> None:
+    ssmjax.use_device(device, reporter=reporter)
+    if distributed or any(given is not None for given in place):
+        ssmjax.join_hosts(*place)
+
+
 def _close(summary: Any) -> int:
     printing.print_summary(summary)
     # The shell's convention for a signal, so that `ssmjax train && next` does not go on.
-    return 128 + signal.Signals[summary.stopped_by] if summary.stopped_by in ("SIGINT", "SIGTERM") else 0
+    signals = {"SIGINT": signal.SIGINT, "SIGTERM": signal.SIGTERM, "another process": signal.SIGTERM}
+    return 128 + signals[summary.stopped_by] if summary.stopped_by in signals else 0
 
 
 @commands.command()

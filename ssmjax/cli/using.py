@@ -19,11 +19,13 @@ def evaluate(
     seq_len: options.SequenceLength = None,
     checkpoint: options.Checkpoint = "latest",
     precision: options.Precision = None,
+    device: options.Device = None,
     assignments: options.Assignments = None,
     as_json: options.Json = False,
 ) -> None:
     """Score a run on its validation split, or on all of --data."""
     with terminal_reporter() as reporter:
+        ssmjax.use_device(device, reporter=reporter)
         result = ssmjax.evaluate(
             run,
             data=data or (),
@@ -41,10 +43,12 @@ def compare(
     runs: Annotated[list[str], Argument(metavar="RUN...", help="Run folders.")],
     data: options.Data = None,
     seq_len: options.SequenceLength = None,
+    device: options.Device = None,
     as_json: options.Json = False,
 ) -> None:
     """Tabulate held-out bits per byte, parameters, tokens and time."""
     with terminal_reporter() as reporter:
+        ssmjax.use_device(device, reporter=reporter)
         rows = ssmjax.compare(runs, data=data or (), seq_len=seq_len, reporter=reporter)
     (printing.print_json if as_json else printing.print_comparison)(rows)
 
@@ -61,9 +65,11 @@ def sample(
     seed: Annotated[int | None, Option(metavar="N", help="Makes the sample repeatable.")] = None,
     checkpoint: options.Checkpoint = "latest",
     precision: options.Precision = None,
+    device: options.Device = None,
 ) -> None:
     """Print a prompt and its continuation."""
     with terminal_reporter() as reporter:
+        ssmjax.use_device(device, reporter=reporter)
         trained = ssmjax.load(run, checkpoint=checkpoint, precision=precision, reporter=reporter)
     pieces = trained.stream(
         prompt, max_tokens=max_tokens, temperature=temperature, top_k=top_k, top_p=top_p, stop=stop or (), seed=seed

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -9,7 +10,12 @@ from ssmjax.config import StageSettings
 from ssmjax.data.tokenizers import Tokenizer
 from ssmjax.errors import UserError
 
-Rows = Callable[[int], np.ndarray]  # step, counted from 0 -> int32 [rows, row length]
+Starts = Callable[[int], np.ndarray]  # step, counted from 0 -> where each of its rows starts
+
+
+class Rows(Protocol):
+    def __call__(self, step: int, chosen: Any = ...) -> np.ndarray:
+        """int32 [rows, row length] for a step, counted from 0. Only the rows that `chosen` indexes are read."""
 
 
 def row_length(stage: StageSettings) -> int:
@@ -24,7 +30,7 @@ def batch_order(stage: StageSettings, tokens: np.ndarray, tokenizer: Tokenizer, 
     if stage.order == "lines":
         return _shuffled_lines(stage, tokens, tokenizer, seed)
     starts = _STARTS[stage.order](len(tokens), rows, stage.seq_len, seed)
-    return lambda step: np.asarray(tokens[starts(step)[:, None] + np.arange(length)], np.int32)
+    return lambda step, chosen=...: np.asarray(tokens[starts(step)[chosen][..., None] + np.arange(length)], np.int32)
 
 
 def _require(available: int, minimum: int, stage: StageSettings) -> None:
@@ -35,23 +41,23 @@ def _require(available: int, minimum: int, stage: StageSettings) -> None:
         )
 
 
-def _blocks(size: int, rows: int, stride: int, seed: list[int]) -> Rows:
+def _blocks(size: int, rows: int, stride: int, seed: list[int]) -> Starts:
     """Consecutive blocks of `rows * stride` tokens, over and over. The remainder is dropped."""
     return lambda step: (step % (size // (rows * stride)) * rows + np.arange(rows)) * stride
 
 
-def _random(size: int, rows: int, stride: int, seed: list[int]) -> Rows:
+def _random(size: int, rows: int, stride: int, seed: list[int]) -> Starts:
     """Windows drawn anywhere, with replacement."""
     return lambda step: np.random.default_rng([*seed, step]).integers(size - stride, size=rows)
 
 
-def _stream(size: int, rows: int, stride: int, seed: list[int]) -> Rows:
+def _stream(size: int, rows: int, stride: int, seed: list[int]) -> Starts:
     """Each row continues where it stopped in the step before, so the model's state can be carried along."""
     span = (size - 1) // stride
     return lambda step: (np.arange(rows) * span // rows + step) % span * stride
 
 
-def _shuffled(size: int, rows: int, stride: int, seed: list[int]) -> Rows:
+def _shuffled(size: int, rows: int, stride: int, seed: list[int]) -> Starts:
     """Every window once an epoch, in a new order and cut at a new offset."""
     windows = max(1, size // stride - 1)
     slack = size - windows * stride
@@ -91,10 +97,10 @@ def _shuffled_lines(stage: StageSettings, tokens: np.ndarray, tokenizer: Tokeniz
         order = np.random.default_rng([*seed, number]).permutation(len(starts))
         return order, np.cumsum(lengths[order])
 
-    def batch(step: int) -> np.ndarray:
+    def batch(step: int, chosen: Any = ...) -> np.ndarray:
         number, index = divmod(step, (size - 1) // (rows * stride))
         order, ends = epoch(number)
-        positions = (index * rows + np.arange(rows))[:, None] * stride + np.arange(stride + 1)
+        positions = (index * rows + np.arange(rows))[chosen][..., None] * stride + np.arange(stride + 1)
         place = np.searchsorted(ends, positions, side="right")
         line, remaining = order[place], ends[place] - positions
         source = np.minimum(starts[line] + lengths[line] - remaining, len(tokens) - 1)

@@ -1,6 +1,7 @@
 """What JAX's devices are and can do."""
 
-import sys
+import os
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -9,7 +10,19 @@ from typing import Any, Literal
 import jax
 
 from ssmjax.config import Precision
-from ssmjax.errors import RunError
+from ssmjax.errors import RunError, UserError, unknown
+from ssmjax.hardware.memory import is_out_of_memory
+
+
+def start_devices() -> None:
+    """Start JAX, and refuse to go on with the CPU in place of the platform that was asked for."""
+    wanted = os.environ.get("JAX_PLATFORMS", "").split(",")[0]
+    try:
+        cause = "JAX passed it over" if jax.default_backend() == "cpu" and wanted not in ("", "cpu") else None
+    except RuntimeError as error:
+        cause = " ".join(str(error).split())
+    if cause:
+        raise UserError(f"The {wanted} platform did not start: {cause}. Run `ssmjax doctor`, or give --device cpu.")
 
 
 def describe_devices() -> dict[str, Any]:
@@ -32,30 +45,24 @@ def has_native_bf16() -> bool:
 
 
 def resolve_precision(precision: Precision) -> Literal["fp32", "bf16"]:
-    if precision == "auto":
-        return "bf16" if has_native_bf16() else "fp32"
-    return precision
-
-
-def peak_memory_bytes() -> int | None:
-    """The most that the device has held; on a CPU, the most that the process has."""
-    if statistics := jax.local_devices()[0].memory_stats():
-        return statistics.get("peak_bytes_in_use")
-    if sys.platform == "win32":
-        return None
-    import resource
-
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    """`auto` is the preset's choice, or else the device's."""
+    chosen = os.environ.get("SSMJAX_PRECISION") or "auto" if precision == "auto" else precision
+    if chosen not in ("auto", "fp32", "bf16"):
+        raise unknown("SSMJAX_PRECISION", chosen, ["auto", "fp32", "bf16"])
+    return "bf16" if chosen == "bf16" or (chosen == "auto" and has_native_bf16()) else "fp32"
 
 
 @contextmanager
-def explaining_memory() -> Iterator[None]:
+def explaining_failures() -> Iterator[None]:
+    """Turn the failures of a device that a user can do something about into one line."""
     try:
         yield
     except (MemoryError, ValueError, jax.errors.JaxRuntimeError) as error:
-        if not (isinstance(error, MemoryError) or "RESOURCE_EXHAUSTED" in str(error) or "Out of memory" in str(error)):
-            raise
-        raise RunError(
-            "Out of memory. Halve --batch-size and double the setting accumulation, which trains the same way; "
-            "or --set rematerialize=true; or choose a smaller model."
-        ) from error
+        if is_out_of_memory(error):
+            raise RunError(
+                "Out of memory. Give --memory with less than the device has, and the batch is split to fit; "
+                "or --set rematerialize=true; or choose a smaller model."
+            ) from error
+        if jax.process_count() > 1 and re.search("Gloo|NCCL|UNAVAILABLE|DEADLINE_EXCEEDED", str(error)):
+            raise RunError("Another process of this run has ended. Start them all again to resume.") from error
+        raise

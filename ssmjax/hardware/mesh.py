@@ -6,16 +6,45 @@ import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
+from ssmjax.errors import UserError
+
 
 class Placement:
-    """Data parallelism over as many devices as divide the batch. Each holds all the weights."""
+    """The batch is split over as many devices as divide it. With `sharding="full"`, so are the weights."""
 
-    def __init__(self, batch_size: int) -> None:
-        devices = jax.devices()
+    def __init__(self, batch_size: int, sharding: str) -> None:
+        devices = sorted(jax.devices(), key=lambda device: device.process_index)
         self.device_count = max(n for n in range(1, len(devices) + 1) if batch_size % n == 0)
-        mesh = Mesh(np.array(devices[: self.device_count]), ("data",))
-        self.everywhere = NamedSharding(mesh, PartitionSpec())
-        self.by_rows = NamedSharding(mesh, PartitionSpec(None, "data"))  # of [micro-batch, batch, ...]
+        if jax.process_count() > 1 and self.device_count < len(devices):
+            raise UserError(f"These processes have {len(devices)} devices. Make --batch-size a multiple of that.")
+        self._mesh, self._full = Mesh(np.array(devices[: self.device_count]), ("data",)), sharding == "full"
+        self.everywhere = NamedSharding(self._mesh, PartitionSpec())
+        self.by_rows = NamedSharding(self._mesh, PartitionSpec(None, "data"))  # of [micro-batch, batch, ...]
 
-    def replicate(self, tree: Any) -> Any:
-        return jax.device_put(tree, self.everywhere)
+    def of_weights(self, tree: Any) -> Any:
+        """A sharding for each weight or moment: along its longest axis that the devices divide."""
+
+        def choose(x: Any) -> NamedSharding:
+            axes = [axis for axis, size in enumerate(x.shape) if self._full and size % self.device_count == 0]
+            if not axes:
+                return self.everywhere
+            return NamedSharding(self._mesh, PartitionSpec(*[None] * max(axes, key=x.shape.__getitem__), "data"))
+
+        return jax.tree.map(choose, tree)
+
+    def own_rows(self, pieces: int, rows: int) -> np.ndarray:
+        """[pieces, some]: the rows of a step that this process's devices get, and that it alone reads."""
+        return np.split(np.arange(pieces * rows).reshape(pieces, rows), jax.process_count(), 1)[jax.process_index()]
+
+    def join_rows(self, own: Any) -> Any:
+        return jax.tree.map(lambda x: jax.make_array_from_process_local_data(self.by_rows, x), own)
+
+
+def place(tree: Any, shardings: Any) -> Any:
+    """NumPy arrays onto devices, each of which gets only its piece."""
+
+    def put(x: np.ndarray, sharding: NamedSharding) -> jax.Array:
+        # Copied, because a CPU device may adopt a NumPy buffer, and the step overwrites its state in place.
+        return jax.make_array_from_callback(x.shape, sharding, lambda index: np.array(x[index]))
+
+    return jax.tree.map(put, tree, shardings)

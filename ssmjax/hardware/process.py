@@ -5,6 +5,7 @@ import os
 import platform
 
 from ssmjax.files import cache_folder
+from ssmjax.hardware import presets
 
 _TRIM_THRESHOLD, _MMAP_MAX, _ARENA_MAX = -1, -4, -8  # glibc's numbers for mallopt's settings
 
@@ -12,17 +13,10 @@ _TRIM_THRESHOLD, _MMAP_MAX, _ARENA_MAX = -1, -4, -8  # glibc's numbers for mallo
 def tune_process() -> None:
     """Make this process train as fast as the command line does. Call it before importing JAX."""
     _keep_freed_memory()
-    _compile_scans_whole()
+    os.environ.update(presets.merge([presets.WHOLE_SCANS], os.environ))
     os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(cache_folder("compiled")))
     os.environ.setdefault("JAX_COMPILATION_CACHE_MAX_SIZE", str(2**30))
     os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0.1")
-
-
-def _compile_scans_whole() -> None:
-    """On a CPU, XLA dispatches a loop's operations one by one unless the loop touches very few bytes."""
-    flags = os.environ.get("XLA_FLAGS", "")
-    if "xla_backend_extra_options" not in flags:
-        os.environ["XLA_FLAGS"] = f"{flags} --xla_backend_extra_options=xla_cpu_small_while_loop_byte_threshold=1000000"
 
 
 def _keep_freed_memory() -> None:

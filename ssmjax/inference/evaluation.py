@@ -2,10 +2,10 @@
 
 from collections.abc import Callable, Iterator
 
-import jax
 import numpy as np
 
 from ssmjax.arrays import Batch
+from ssmjax.hardware.hosts import to_host
 from ssmjax.ops.losses import Mean
 from ssmjax.reporting import Reporter
 
@@ -34,7 +34,7 @@ def average(
     weights: dict[str, float] = {}
     with reporter.task("evaluating", -(-needed // rows)) as advance:
         for number, batch in enumerate(windows(tokens, seq_len, rows)):
-            for name, term in jax.device_get(score(batch, number)).items():
+            for name, term in to_host(score(batch, number)).items():
                 sums[name] = sums.get(name, 0) + np.asarray(term.value, np.float64) * float(term.weight)
                 weights[name] = weights.get(name, 0) + float(term.weight)
             advance(1)

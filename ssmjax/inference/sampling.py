@@ -30,8 +30,7 @@ class Continuation:
 
     def __init__(self, tokenizer: Tokenizer, prompt: np.ndarray, sampling: Sampling) -> None:
         self._end_of_text, self._stops = tokenizer.end_of_text, [stop for stop in sampling.stop if stop]
-        self._decoder = tokenizer.stream()
-        self._decoder.push(prompt)  # some tokenizers spell a token differently at the start of a text
+        self._decoder = tokenizer.stream(after=prompt)
         self._held, self._remaining = "", sampling.max_tokens
 
     @property

@@ -13,6 +13,7 @@ from ssmjax.arrays import Params
 from ssmjax.config import Precision, Settings
 from ssmjax.data.tokenizers import Tokenizer
 from ssmjax.errors import UserError
+from ssmjax.hardware.devices import start_devices
 from ssmjax.inference.sampling import Sampling, complete, generate
 from ssmjax.models.contract import LanguageModel
 from ssmjax.models.registry import build_model
@@ -37,6 +38,7 @@ class TrainedModel:
 
     def sample_many(self, prompts: Sequence[str], **options: Any) -> list[str]:
         """The continuations of several prompts, generated as one batch."""
+        prompts = [prompts] if isinstance(prompts, str) else prompts
         return complete(self.model, self._language_params, self.tokenizer, prompts, build(Sampling, options))
 
     def stream(self, prompt: str = "", **options: Any) -> Iterator[str]:
@@ -66,5 +68,6 @@ def load(
     if precision is not None:
         settings = build(Settings, dataclasses.asdict(settings) | {"precision": precision})
     snapshot = folder.snapshots.open(checkpoint, reporter or Reporter())
+    start_devices()
     model = build_model(settings, tokenizer.vocabulary_size)
     return TrainedModel(model, snapshot.weights(), tokenizer, folder, settings, snapshot.progress)

@@ -1,10 +1,13 @@
 """Losses at each position, and their averages."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
+
+_LOGITS_AT_ONCE = 2**26
 
 
 class Mean(NamedTuple):
@@ -29,3 +32,22 @@ def cross_entropy(logits: Float[Array, "*rows vocab"], targets: Int[Array, " *ro
 
 def squared_error(left: Float[Array, "*rows width"], right: Float[Array, "*rows width"]) -> Float[Array, " *rows"]:
     return jnp.mean(jnp.square(left - right), axis=-1)
+
+
+def cross_entropy_in_chunks(
+    to_logits: Callable[[Array], Array], features: Float[Array, "batch time width"], targets: Int[Array, "batch time"]
+) -> Float[Array, "batch time"]:
+    """Where the logits would be huge, only a few positions' exist at once, in the backward pass too."""
+    a_position = jax.eval_shape(to_logits, features[:, 0]).size
+    chunks = min(targets.shape[1], -(-a_position * targets.shape[1] // _LOGITS_AT_ONCE))
+    if chunks == 1:
+        return cross_entropy(to_logits(features), targets)
+
+    def split(x: Array) -> Array:
+        # Along time, which leaves the batch's split across devices alone.
+        padded = jnp.pad(x, [(0, -x.shape[1] % chunks if axis == 1 else 0) for axis in range(x.ndim)])
+        return padded.reshape(len(x), chunks, -1, *x.shape[2:]).swapaxes(0, 1)
+
+    one_chunk = jax.checkpoint(lambda pair: cross_entropy(to_logits(pair[0]), pair[1]))
+    losses = jax.lax.map(one_chunk, (split(features), split(targets)))
+    return losses.swapaxes(0, 1).reshape(len(targets), -1)[:, : targets.shape[1]]

@@ -44,7 +44,6 @@ class EventFile:
         event = struct.pack("<Bd", 0x09, time.time()) + fields
         length = struct.pack("<Q", len(event))
         self.file.write(length + _checksum(length) + event + _checksum(event))
-        self.file.flush()
 
 
 @functools.cache

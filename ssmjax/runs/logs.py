@@ -3,7 +3,9 @@
 import json
 import math
 import os
+import time
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +13,7 @@ from ssmjax.runs.events import EventFile
 
 METRICS = "metrics.jsonl"
 SAMPLES = "samples.jsonl"
+_SECONDS_BETWEEN_WRITES = 0.25
 
 
 def read_metrics(run: str | Path) -> Iterator[dict[str, Any]]:
@@ -42,21 +45,38 @@ class LineFile:
 
     def write(self, record: dict[str, Any]) -> None:
         self.file.write(json.dumps(finite_or_none(record), separators=(",", ":")).encode() + b"\n")
-        self.file.flush()
         self.count += 1
 
 
 class Logs:
     def __init__(self, folder: Path, metrics_lines: int, sample_lines: int) -> None:
-        self.metrics = LineFile(folder / METRICS, metrics_lines)
-        self.samples = LineFile(folder / SAMPLES, sample_lines)
-        self._events = EventFile(folder / "tensorboard", self.metrics.count)
-        self._files = (self.metrics.file, self.samples.file, self._events.file)
+        self._metrics = LineFile(folder / METRICS, metrics_lines)
+        self._samples = LineFile(folder / SAMPLES, sample_lines)
+        self._events = EventFile(folder / "tensorboard", self._metrics.count)
+        self._files = (self._metrics.file, self._samples.file, self._events.file)
+        self._waiting: list[dict[str, Any]] = []
+        self._flushed_at = -math.inf
 
     def write_step(self, line: dict[str, Any]) -> None:
-        self.metrics.write(line)
-        numbers = {name: value for name, value in line.items() if isinstance(value, int | float) and name != "step"}
-        self._events.write(line["step"], {f"{line['stage']}/{name}": value for name, value in numbers.items()})
+        """Fast steps' lines are written a few at a time, which costs a fraction of writing each."""
+        self._waiting.append(line)
+        if time.monotonic() - self._flushed_at > _SECONDS_BETWEEN_WRITES:
+            self.flush()
+
+    def write_sample(self, sample: dict[str, Any]) -> None:
+        self._samples.write(sample)
+
+    def flush(self) -> tuple[int, int]:
+        """Write what is waiting. Returns the number of lines of metrics, and of samples."""
+        lines, self._waiting = self._waiting, []
+        for line in lines:
+            self._metrics.write(line)
+            numbers = {name: it for name, it in line.items() if isinstance(it, int | float) and name != "step"}
+            self._events.write(line["step"], {f"{line['stage']}/{name}": it for name, it in numbers.items()})
+        for file in self._files:
+            file.flush()
+        self._flushed_at = time.monotonic()
+        return self._metrics.count, self._samples.count
 
     def sync(self) -> None:
         """Reach the disk before a checkpoint does, so that no power cut leaves it ahead of its log."""
@@ -64,6 +84,9 @@ class Logs:
             os.fsync(file.fileno())
 
     def close(self) -> None:
+        # A run that ends well has flushed for its last checkpoint. Any other has its own error to report.
+        with suppress(OSError):
+            self.flush()
         for file in self._files:
-            # Every write was flushed, so all that closing can do is fail again on a disk that is full.
-            file.raw.close()
+            with suppress(OSError):
+                file.close()

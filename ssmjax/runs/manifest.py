@@ -16,7 +16,8 @@ FORMAT_VERSION = 1
 NAME = "run.json"
 
 # These decide how a run is watched, fed or fitted into memory, and leave its weights as they would be.
-_FREE = ("data", "save", "evaluation", "samples", "rematerialize", "allow_untrained")
+_WATCHING = ("save", "evaluation", "samples", "peak_tflops")
+_FREE = (*_WATCHING, "data", "allow_untrained", "rematerialize", "scan", "sharding", "memory")
 _FREE_IN_STAGE = ("paths", "steps", "optimizer.skip_limit")
 
 

@@ -1,8 +1,9 @@
-"""Writes checkpoints in the background, one at a time, and makes their failures the run's."""
+"""Everything that training writes: the logs, and checkpoints in the background, one at a time."""
 
 import copy
 import re
 from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any
 
 import numpy as np
 
@@ -13,19 +14,48 @@ from ssmjax.runs.logs import Logs
 from ssmjax.runs.snapshots import Progress, Snapshots, checkpointer
 
 
-class Saver:
-    def __init__(self, snapshots: Snapshots, logs: Logs, settings: SaveSettings) -> None:
-        self._snapshots, self._logs, self._settings = snapshots, logs, settings
-        self._worker = ThreadPoolExecutor(1, "save")
-        self._pending: Future[None] | None = None
+class Recorder:
+    """Writes nothing. It stands in for the `Saver` in all processes of a run but the first."""
+
+    def write_step(self, line: dict[str, Any]) -> None: ...
+
+    def write_sample(self, sample: dict[str, Any]) -> None: ...
 
     def start(self, progress: Progress, weights: Params, training_state: dict[str, np.ndarray], prune: bool) -> None:
-        """The arrays must be copies that training will not touch."""
-        self.wait()
-        self._pending = self._worker.submit(self._save, copy.deepcopy(progress), weights, training_state, prune)
+        """Begin a checkpoint. The arrays must be copies that training will not touch."""
 
     def warm_up(self) -> None:
         """Import Orbax, which is slow, while the caller has something else to wait for."""
+
+    def check(self) -> None:
+        """Raise the failure of a checkpoint, if there has been one."""
+
+    def wait(self) -> None:
+        """The same, once the checkpoint under way has ended."""
+
+    def close(self) -> None: ...
+
+
+class Saver(Recorder):
+    def __init__(self, snapshots: Snapshots, progress: Progress, settings: SaveSettings) -> None:
+        self._snapshots, self._settings = snapshots, settings
+        self._logs = Logs(snapshots.folder.parent, progress.metrics_lines, progress.sample_lines)
+        self._worker = ThreadPoolExecutor(1, "save")
+        self._pending: Future[None] | None = None
+
+    def write_step(self, line: dict[str, Any]) -> None:
+        self._logs.write_step(line)
+
+    def write_sample(self, sample: dict[str, Any]) -> None:
+        self._logs.write_sample(sample)
+
+    def start(self, progress: Progress, weights: Params, training_state: dict[str, np.ndarray], prune: bool) -> None:
+        self.wait()
+        progress = copy.deepcopy(progress)
+        progress.metrics_lines, progress.sample_lines = self._logs.flush()
+        self._pending = self._worker.submit(self._save, progress, weights, training_state, prune)
+
+    def warm_up(self) -> None:
         checkpointer()
 
     def check(self) -> None:
@@ -39,6 +69,7 @@ class Saver:
 
     def close(self) -> None:
         self._worker.shutdown()
+        self._logs.close()
 
     def _save(self, progress: Progress, weights: Params, training_state: dict[str, np.ndarray], prune: bool) -> None:
         self._logs.sync()

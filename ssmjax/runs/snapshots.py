@@ -147,6 +147,12 @@ def _checksum(path: Path) -> int:
 
 
 def checkpointer() -> Any:
+    import jax
     import orbax.checkpoint as orbax
 
-    return orbax.PyTreeCheckpointer()
+    # Of a run's processes one saves, and each restores by itself, so Orbax must wait for no other.
+    own = jax.process_index()
+    alone = orbax.options.MultiprocessingOptions(primary_host=own, active_processes={own})
+    return orbax.Checkpointer(
+        orbax.PyTreeCheckpointHandler(multiprocessing_options=alone), multiprocessing_options=alone
+    )

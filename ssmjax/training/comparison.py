@@ -25,12 +25,16 @@ def compare(
     for folder in folders:
         folder.manifest()  # a wrong path is reported before any slow evaluation
     if not data and len({it.tokenizer().decode(it.held_out().tokens) for it in folders}) > 1:
-        reporter.warn("These runs hold out different text. Give --data to score them all on the same.")
+        reporter.warn("These runs hold out different text. Give --data a text that none of them trained on.")
     rows = []
-    for run in runs:
+    for run, folder in zip(runs, folders, strict=True):
+        if folder.manifest().parents:
+            reporter.warn(f"{run} started from other weights, whose training is not in its tokens or seconds.")
         scores, description = evaluate(run, data=data, seq_len=seq_len, reporter=reporter), describe(run)
         stages = description["progress"]["stages"].values()
         row = {"run": str(run), **{key: scores[key] for key in ("bits_per_byte", "loss", "seq_len")}}
         totals = {key: sum(stage[key] for stage in stages) for key in ("tokens", "seconds")}
         rows.append(row | {"parameters": description["parameters"]} | totals)
+    if len({row["seq_len"] for row in rows}) > 1:
+        reporter.warn("These runs were scored in windows of different lengths. Give --seq-len for a common one.")
     return sorted(rows, key=lambda row: (row["bits_per_byte"] or math.inf, row["loss"] or math.inf))

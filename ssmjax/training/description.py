@@ -8,6 +8,7 @@ from typing import Any
 from ssmjax import arrays, recipes
 from ssmjax.config import Settings
 from ssmjax.data.corpus import load_corpus
+from ssmjax.data.tokenizers import bpe_size, is_learned, named_tokenizer
 from ssmjax.errors import UserError
 from ssmjax.inference.trained import load
 from ssmjax.models.registry import build_model, model_settings
@@ -44,6 +45,8 @@ def describe(
 
 
 def _vocabulary_size(settings: Settings, reporter: Reporter) -> int:
-    if "vocabulary_size" in settings.model:
-        return 1  # the model's own setting decides
-    return load_corpus(settings.data, reporter).tokenizer.vocabulary_size
+    """Without reading the data, where the tokenizer's name is enough."""
+    name = settings.data.tokenizer
+    if name == "char":
+        return load_corpus(settings.data, reporter).tokenizer.vocabulary_size
+    return bpe_size(name) if is_learned(name) else named_tokenizer(name).vocabulary_size

@@ -1,10 +1,10 @@
 """`evaluate`: everything that a run's weights can be scored on."""
 
-import dataclasses
 import math
 from pathlib import Path
 from typing import Any
 
+import jax
 import numpy as np
 
 from ssmjax import recipes
@@ -19,6 +19,8 @@ from ssmjax.training.objectives.language import NextToken
 from ssmjax.training.objectives.registry import OBJECTIVES, build_objective
 from ssmjax.training.scoring import Scores, score
 from ssmjax.validation import build
+
+_TOKENS_A_BATCH, _LOGITS_A_BATCH = 2048, 2**26
 
 
 def evaluate(
@@ -41,6 +43,8 @@ def evaluate(
     whole = {"data.validation_fraction": 0, "data.validation_paths": ()}
     reading = recipes.change_data(trained._settings, recipes.changes(settings, data) | whole)
     if data:
+        for path in set(reading.paths) & set(trained._settings.data.paths):
+            reporter.warn(f"{run} was trained on {path}, so this is not a held-out loss.")
         corpus = load_corpus(reading, reporter, trained.tokenizer)
         tokens = np.concatenate([corpus.train, corpus.validation]) if len(corpus.validation) else corpus.train
         held_out = HeldOut(tokens, held_out.counts)
@@ -51,12 +55,13 @@ def evaluate(
     stages = trained._settings.stages
     last = stages[trained._progress.position - 1] if stages else StageSettings("imported", seq_len=128)
     window = last.seq_len if seq_len is None else build(StageSettings, {"name": "any", "seq_len": seq_len}).seq_len
-    shape = dataclasses.replace(last, seq_len=window, batch_size=max(1, last.batch_size * last.seq_len // window))
+    shape = (max(1, min(_TOKENS_A_BATCH, _LOGITS_A_BATCH // trained.model.vocabulary_size) // window), window)
     terms: Scores = {}
+    params = jax.device_put(trained.params)
     for objective, resets in _objectives(trained):
         if not (isinstance(objective, NextToken) and "next_token" in terms):
             boundary = trained.tokenizer.end_of_text if resets else None
-            terms |= score(trained.model, objective, trained.params, held_out, shape, boundary, reporter)
+            terms |= score(trained.model, objective, params, held_out, shape, boundary, reporter)
     terms.pop("loss", None)  # each objective's own sum; its terms say more
 
     targets, lengths = held_out.tokens[1:], trained.tokenizer.byte_lengths()

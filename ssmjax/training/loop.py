@@ -4,7 +4,7 @@ import math
 import time
 from collections import defaultdict
 from collections.abc import Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, field
 from typing import Any
@@ -17,16 +17,18 @@ from ssmjax.config import Settings
 from ssmjax.data.prefetch import prefetch
 from ssmjax.data.tokenizers import Tokenizer
 from ssmjax.errors import RunError
-from ssmjax.hardware.devices import peak_memory_bytes
+from ssmjax.hardware import hosts
+from ssmjax.hardware.memory import peak_memory_bytes
+from ssmjax.hardware.peaks import model_operations
 from ssmjax.inference.sampling import Sampling, complete
 from ssmjax.reporting import Advance, Reporter
 from ssmjax.runs.folder import HeldOut
-from ssmjax.runs.logs import Logs
-from ssmjax.runs.saver import Saver
+from ssmjax.runs.saver import Recorder
 from ssmjax.runs.snapshots import Progress
+from ssmjax.training.fitting import fit
 from ssmjax.training.scoring import Scores, score
 from ssmjax.training.stage import Stage
-from ssmjax.training.step import TrainState
+from ssmjax.training.step import Step, TrainState
 from ssmjax.training.stopping import Stop
 
 Line = dict[str, Any]
@@ -39,12 +41,13 @@ class Run:
     settings: Settings
     tokenizer: Tokenizer
     held_out: HeldOut
-    logs: Logs
-    saver: Saver
+    saver: Recorder
     stop: Stop
     reporter: Reporter
     weights: Params
     progress: Progress
+    budget: int | None  # bytes that a step may use on each device
+    peak: float | None  # operations a second on each device
     saved_at: float = field(default_factory=time.monotonic)
 
 
@@ -57,6 +60,11 @@ class StageLoop:
             progress.stages[self.name] = {"steps": 0, "tokens": 0, "seconds": 0.0, "skipped": 0, "scores": {}}
         self.totals = progress.stages[self.name]
         run.weights = stage.complete(run.weights)
+        if run.budget is not None:
+            needed = fit(stage, run.weights, run.budget)
+            run.reporter.note(
+                f"{self.name}: {stage.pieces} x {stage.micro_batch} rows a step, in {needed / 1e6:,.0f} MB."
+            )
         self.state: TrainState
         self.state, self.frozen = stage.start(run.weights, saved)
         self._spent: dict[str, float] = defaultdict(float)  # seconds on other things since the last line
@@ -65,9 +73,10 @@ class StageLoop:
         self._gave_up = False
         self._is_last = position == len(run.settings.stages)
         self._status = ""
+        self._ideal_seconds: float | None = None  # of a step, at the devices' peak
 
-    def train(self) -> None:
-        """Go on to the stage's last step, or until asked to stop. Either way, a save has been started."""
+    def train(self) -> bool:
+        """Go on to the stage's last step, or until asked to stop, and start a save. Returns whether it was asked."""
         run, stage = self.run, self.stage
         steps = range(run.progress.step + 1, stage.settings.steps + 1)
         with (
@@ -75,19 +84,20 @@ class StageLoop:
             closing(prefetch(stage.inputs, steps)) as batches,
         ):
             with self._timed("compile_seconds"):
-                self._compile(steps[0])
+                compiled = self._compile()
             self._clock = time.perf_counter()
             running = None  # metrics are read one step late, so the device works while the host logs
             for step in steps:
                 with self._timed("data_seconds"):
                     inputs = next(batches)
-                self.state, metrics = stage.step(self.state, self.frozen, inputs)
+                self.state, metrics = compiled(self.state, self.frozen, inputs)
                 if running is not None:
                     self._record(self._finish(running, advance), set())
                 running = metrics
                 run.saver.check()
-                stopping = run.stop.reason is not None or self._gave_up
-                duties = self._duties(step, stopping)
+                overdue = time.monotonic() - run.saved_at >= 60 * (run.settings.save.every_minutes or math.inf)
+                stopping, overdue = hosts.agree(step, run.stop.reason is not None or self._gave_up, overdue)
+                duties = self._duties(step, stopping or overdue)
                 if duties or metrics["loss"].is_ready():  # a CPU runs a very small step on the spot
                     self._record(self._finish(metrics, advance), duties)
                     running = None
@@ -100,31 +110,40 @@ class StageLoop:
                 "were not finite, or above optimizer.skip_above. Start a new --out with a lower learning rate or a "
                 "higher threshold, and --init-from RUN/snapshots/NAME for a checkpoint from before the trouble."
             )
+        return stopping
 
-    def _compile(self, first: int) -> None:
+    def _compile(self) -> Step:
         """Compile the step, and meanwhile rehearse the duties: they get compiled too, and fail now if they will."""
         run, stage = self.run, self.stage
-        lowered = stage.step.lower(self.state, self.frozen, stage.inputs(first))
-        one_batch = HeldOut(run.held_out.tokens[: stage.settings.batch_size * stage.settings.seq_len + 1], None)
-        with ThreadPoolExecutor(2, "rehearse") as workers:
-            jobs: list[Future] = [workers.submit(self._score, one_batch, Reporter()), workers.submit(run.saver.warm_up)]
+        traced = stage.trace(run.weights)
+        if run.peak:
+            self._ideal_seconds = model_operations(traced) / (run.peak * stage.placement.device_count)
+
+        def rehearse() -> None:
+            self._score(
+                HeldOut(run.held_out.tokens[: stage.micro_batch * stage.settings.seq_len + 1], None), Reporter()
+            )
             if self._is_last or run.settings.samples.every_steps:
-                jobs.append(workers.submit(self._generate, min(1, run.settings.samples.tokens)))
-            lowered.compile()
+                self._generate(min(1, run.settings.samples.tokens))
+
+        lowered = traced.lower()
+        with ThreadPoolExecutor(2, "rehearse") as workers:
+            jobs = [workers.submit(rehearse), workers.submit(run.saver.warm_up)]
+            compiled = lowered.compile()
         for job in jobs:
             job.result()
+        return compiled
 
-    def _duties(self, step: int, stopping: bool) -> set[str]:
+    def _duties(self, step: int, save: bool) -> set[str]:
         settings, last = self.run.settings, step == self.stage.settings.steps
 
         def every(steps: int | None) -> bool:
             return steps is not None and step % steps == 0
 
-        overdue = time.monotonic() - self.run.saved_at >= 60 * (settings.save.every_minutes or math.inf)
         due = {
             "evaluate": last or every(settings.evaluation.every_steps),
             "sample": (last and self._is_last) or every(settings.samples.every_steps),
-            "save": last or stopping or overdue or every(settings.save.every_steps),
+            "save": last or save or every(settings.save.every_steps),
         }
         return {duty for duty, is_due in due.items() if is_due}
 
@@ -142,6 +161,7 @@ class StageLoop:
             totals[name] += increment
         self._skipped_in_a_row = self._skipped_in_a_row + 1 if values["skipped"] else 0
         self._gave_up |= self._skipped_in_a_row >= stage.settings.optimizer.skip_limit
+        totals["mfu"] = self._ideal_seconds and self._ideal_seconds * totals["steps"] / totals["seconds"]
         speed = totals["tokens"] / totals["seconds"]
         advance(1, f"loss {values['loss']:.3f}{self._status}  {speed:,.0f} tokens/s")
         factor = stage.lr_factor(progress.step)
@@ -156,6 +176,7 @@ class StageLoop:
             "tokens": stage.tokens_a_step,
             "tokens_seen": totals["tokens"],
             "tokens_per_second": round(stage.tokens_a_step / seconds, 1),
+            "mfu": self._ideal_seconds and round(self._ideal_seconds / seconds, 4),
             "peak_memory_bytes": peak_memory_bytes(),
         }
 
@@ -176,10 +197,9 @@ class StageLoop:
             with self._timed("save_seconds"):
                 run.saver.wait()
                 trained, rest = self.stage.to_host(self.state)
-        run.logs.write_step(line | self._take_times())
+        run.saver.write_step(line | self._take_times())
         if "save" in duties:
             run.weights = run.weights | trained
-            progress.metrics_lines, progress.sample_lines = run.logs.metrics.count, run.logs.samples.count
             # Weights whose updates are being withheld may have diverged, so they displace no older checkpoint.
             run.saver.start(progress, run.weights, rest, prune=not (self._skipped_in_a_row or self._gave_up))
             run.saved_at = time.monotonic()
@@ -197,21 +217,22 @@ class StageLoop:
 
     def _score(self, held_out: HeldOut, reporter: Reporter) -> Scores:
         stage, params = self.stage, self.frozen | self.state.params
-        return score(stage.model, stage.objective, params, held_out, stage.settings, stage.boundary, reporter)
+        shape = (stage.micro_batch, stage.settings.seq_len)
+        return score(stage.model, stage.objective, params, held_out, shape, stage.boundary, reporter)
 
     def _sample(self) -> None:
         samples = self._generate(self.run.settings.samples.tokens)
         self.totals["samples"] = [prompt + text for prompt, text in samples]
         for prompt, text in samples:
             place = {"stage": self.name, "step": self.run.progress.step}
-            self.run.logs.samples.write(place | {"prompt": prompt, "text": text})
+            self.run.saver.write_sample(place | {"prompt": prompt, "text": text})
 
     def _generate(self, tokens: int) -> list[tuple[str, str]]:
         run, model, wanted = self.run, self.stage.model, self.run.settings.samples
         params = run.weights | self.frozen | self.state.params
         if not (tokens and wanted.prompts and all(name in params for name in model.language_parts())):
             return []
-        needed = jax.device_put(jax.device_get({name: params[name] for name in model.language_parts()}))
+        needed = jax.device_put(hosts.to_host({name: params[name] for name in model.language_parts()}))
         sampling = Sampling(max_tokens=tokens, temperature=wanted.temperature, seed=run.settings.seed)
         return list(zip(wanted.prompts, complete(model, needed, run.tokenizer, wanted.prompts, sampling), strict=True))
 

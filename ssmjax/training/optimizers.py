@@ -19,31 +19,28 @@ _POLYNOMIALS = ((7.7545, -21.5773, 15.2816), (3.3682, -2.4323, 0.4733), (2.3839,
 
 def build_optimizer(settings: OptimizerSettings, model: LanguageModel) -> optax.GradientTransformation:
     moments = optax.scale_by_adam(settings.beta1, settings.beta2, settings.epsilon)
-    descend = optax.scale_by_learning_rate(settings.learning_rate)
-    if settings.name == "adam":
-        return optax.chain(_decay(settings.weight_decay), moments, descend)
-    if settings.name == "adamw":
-        return optax.chain(moments, _decay(settings.weight_decay), descend)
+    decay, descend = _decay(settings.weight_decay), optax.scale_by_learning_rate(settings.learning_rate)
+    if settings.name == "muon":
+        orthogonalize = optax.stateless(lambda updates, _: orthogonalize_all(updates, model.precision))
+        main = optax.chain(optax.trace(settings.momentum, nesterov=True), orthogonalize, decay, descend)
+    else:
+        main = optax.chain(decay, moments, descend) if settings.name == "adam" else optax.chain(moments, decay, descend)
+        if settings.adam_learning_rate is None:
+            return main
 
     plan = arrays.flatten(model.plan())
 
     def labels(params: arrays.Params) -> dict[str, Any]:
-        suited = {name: plan[name].hidden_matrix and min(x.shape) > 1 for name, x in arrays.flatten(params).items()}
-        return arrays.unflatten({name: "muon" if suits else "adam" for name, suits in suited.items()})
+        hidden = {name: plan[name].hidden_matrix and min(x.shape) > 1 for name, x in arrays.flatten(params).items()}
+        return arrays.unflatten({name: "muon" if is_hidden else "adam" for name, is_hidden in hidden.items()})
 
-    adam_rate = settings.learning_rate if settings.adam_learning_rate is None else settings.adam_learning_rate
-    muon = optax.chain(
-        optax.trace(settings.momentum, nesterov=True),
-        optax.stateless(lambda updates, _: orthogonalize_all(updates, model.precision)),
-        _decay(settings.weight_decay),
-        descend,
-    )
-    adam = optax.chain(moments, _decay(settings.adam_weight_decay), optax.scale(-adam_rate))
-    return optax.partition({"muon": muon, "adam": adam}, labels)
+    rate = settings.learning_rate if settings.adam_learning_rate is None else settings.adam_learning_rate
+    rest = optax.chain(moments, _decay(settings.adam_weight_decay), optax.scale(-rate))
+    return optax.partition({"muon": main, "adam": rest}, labels)  # checkpoints name the moments by these labels
 
 
 def _decay(rate: float) -> optax.GradientTransformation:
-    """Gains, biases and forgetting rates have a meaningful size of their own, so only matrices are decayed."""
+    """Vectors, such as biases and forgetting rates, are left out."""
     return optax.stateless_with_tree_map(lambda update, x: update + rate * x if rate and x.ndim > 1 else update)
 
 

@@ -8,7 +8,6 @@ import numpy as np
 from jaxtyping import Array
 
 from ssmjax.arrays import Batch, Params
-from ssmjax.config import StageSettings
 from ssmjax.inference.evaluation import average
 from ssmjax.models.contract import LanguageModel
 from ssmjax.reporting import Reporter
@@ -28,19 +27,20 @@ def score(
     objective: Objective,
     params: Params,
     held_out: HeldOut,
-    stage: StageSettings,
+    shape: tuple[int, int],
     boundary: int | None,
     reporter: Reporter,
 ) -> Scores:
-    """In batches of the `stage`'s shape, which is known to fit. Empty if there is too little to score."""
-    if min(len(held_out.tokens), stage.seq_len + 1) < objective.shortest_row:
+    """In batches of `shape`: rows, and the window. Empty if there is too little to score."""
+    rows, seq_len = shape
+    if min(len(held_out.tokens), seq_len + 1) < objective.shortest_row:
         return {}
-    params = jax.device_put({name: params[name] for name in objective.parts(model)})
+    params = {name: params[name] for name in objective.parts(model)}
 
     def one_batch(batch: Batch, number: int) -> Terms:
         return _terms(model, objective, params, with_resets(batch, boundary), np.array([0, number], np.uint32))
 
-    means = average(one_batch, held_out.tokens, stage.seq_len, stage.batch_size, reporter)
+    means = average(one_batch, held_out.tokens, seq_len, rows, reporter)
     baselines = objective.baselines(means, held_out)
     reported = (name for name in means if not name.startswith("_"))
     return {name: {"value": float(means[name]), "baselines": baselines.get(name, {})} for name in reported}

@@ -8,11 +8,12 @@ import jax
 import numpy as np
 
 from ssmjax.arrays import Params
-from ssmjax.config import StageSettings
+from ssmjax.config import Settings, StageSettings
 from ssmjax.data.corpus import Corpus
 from ssmjax.data.orders import batch_order, row_length
 from ssmjax.errors import UserError, unknown
-from ssmjax.hardware.mesh import Placement
+from ssmjax.hardware.hosts import to_host
+from ssmjax.hardware.mesh import Placement, place
 from ssmjax.models.contract import LanguageModel
 from ssmjax.models.parameters import draw
 from ssmjax.training.objectives.contract import Objective
@@ -43,8 +44,8 @@ def trainable_parts(settings: StageSettings, model: LanguageModel, objective: Ob
 class Stage:
     """Making one checks everything that can be checked before compiling."""
 
-    def __init__(self, settings: StageSettings, model: LanguageModel, corpus: Corpus, seed: int) -> None:
-        self.model, self._seed = model, seed
+    def __init__(self, settings: StageSettings, model: LanguageModel, corpus: Corpus, run: Settings) -> None:
+        self.model, self._seed = model, run.seed
         self.objective = objective = build_objective(settings)
         written_out = {"name": str(settings.objective["name"]), **dataclasses.asdict(objective)}
         self.settings = dataclasses.replace(settings, objective=written_out)
@@ -58,15 +59,16 @@ class Stage:
             raise UserError("reset_at_documents needs a tokenizer with an end-of-text token, such as bpe.")
 
         # Seeded by the stage's name, so that it sees the same batches when it runs alone.
-        self._entropy = [seed, zlib.crc32(settings.name.encode())]
+        self._entropy = [run.seed, zlib.crc32(settings.name.encode())]
         self._rows = batch_order(settings, corpus.train, corpus.tokenizer, [*self._entropy, 0])
-        self.placement = Placement(settings.batch_size)
+        self.placement = Placement(settings.batch_size, run.sharding)
+        self.micro_batch = settings.batch_size  # lowered where that does not fit the device
         self._optimizer = build_optimizer(settings.optimizer, model)
-        everywhere, by_rows = self.placement.everywhere, self.placement.by_rows
-        self._shardings = TrainState(everywhere, everywhere, by_rows)  # type: ignore[arg-type]
-        step = build_step(model, objective, self._optimizer, settings.optimizer)
-        inputs = (self._shardings, everywhere, StepInput(by_rows, everywhere, everywhere))  # type: ignore[arg-type]
-        self.step = jax.jit(step, in_shardings=inputs, out_shardings=(self._shardings, everywhere), donate_argnums=0)
+        self._step = build_step(model, objective, self._optimizer, settings.optimizer)
+
+    @property
+    def pieces(self) -> int:
+        return self.settings.accumulation * self.settings.batch_size // self.micro_batch
 
     @property
     def tokens_a_step(self) -> int:
@@ -77,11 +79,11 @@ class Stage:
 
     def inputs(self, step: int) -> StepInput:
         """A pure function of the seed, the stage and `step`, which counts from 1."""
-        pieces = self.settings.accumulation
-        tokens = self._rows(step - 1).reshape(pieces, self.settings.batch_size, -1)
+        pieces = self.pieces
+        tokens = self._rows(step - 1, self.placement.own_rows(pieces, self.micro_batch))
         batch = with_resets({"tokens": tokens, "mask": np.ones(tokens.shape, bool)}, self.boundary)
         keys = np.random.SeedSequence([*self._entropy, 1, step]).generate_state(2 * pieces).reshape(pieces, 2)
-        return StepInput(batch, keys, np.float32(self.lr_factor(step)))
+        return StepInput(self.placement.join_rows(batch), keys, np.float32(self.lr_factor(step)))
 
     def complete(self, weights: Params) -> Params:
         """`weights`, plus fresh ones for whatever this stage needs and they lack."""
@@ -89,27 +91,43 @@ class Stage:
         plan = self.model.plan()
         return draw({name: plan[name] for name in needed}, self._seed, weights)
 
+    def trace(self, weights: Params) -> Any:
+        """The step, traced for these weights' shapes. It puts none of them on a device."""
+        arguments, everywhere = self._arguments(weights, None), self.placement.everywhere
+        state, frozen = self._shardings(*arguments)
+        inputs = StepInput(self.placement.by_rows, everywhere, everywhere)  # type: ignore[arg-type]
+        step = jax.jit(
+            self._step, in_shardings=(state, frozen, inputs), out_shardings=(state, everywhere), donate_argnums=0
+        )
+        return step.trace(*jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), (*arguments, self.inputs(1))))
+
     def start(self, weights: Params, saved: dict[str, np.ndarray] | None) -> tuple[TrainState, Params]:
         """The state and the frozen parts, on the devices. `saved` is what `to_host` gave when a run stopped."""
+        arguments = self._arguments(weights, saved)
+        return place(arguments, self._shardings(*arguments))
+
+    def _arguments(self, weights: Params, saved: dict[str, np.ndarray] | None) -> tuple[TrainState, Params]:
         params = {name: weights[name] for name in self.trainable}
         # Every optimizer here starts from zeros, which saves compiling its `init`.
-        moments = jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), jax.eval_shape(self._optimizer.init, params))
+        shapes = jax.eval_shape(self._optimizer.init, params)
+        moments = jax.tree.map(lambda x: np.broadcast_to(np.zeros((), x.dtype), x.shape), shapes)
         carried = None
         if self.settings.carry_state:
-            fresh = self.model.initial_state(self.settings.batch_size)
-            carried = jax.tree.map(lambda x: np.stack([x] * self.settings.accumulation), fresh)
+            carried = jax.tree.map(lambda x: np.stack([x] * self.pieces), self.model.initial_state(self.micro_batch))
         rest = {"optimizer": moments, "carried": carried}
-        if saved is not None:
-            rest = jax.tree.map_with_path(lambda path, _: saved[_name(path)], rest)
+        if saved is not None:  # reshaped, because another device may have carried its rows in other pieces
+            rest = jax.tree.map_with_path(lambda path, x: np.reshape(saved[_name(path)], x.shape), rest)
         frozen = {name: weights[name] for name in self.objective.parts(self.model) if name not in self.trainable}
-        # Copied, because a CPU device may adopt a NumPy buffer, and the step overwrites its state in place.
-        state = jax.tree.map(np.array, TrainState(params, **rest))
-        return jax.device_put(state, self._shardings), self.placement.replicate(frozen)
+        return TrainState(params, **rest), frozen
+
+    def _shardings(self, state: TrainState, frozen: Params) -> tuple[TrainState, Params]:
+        params, optimizer, frozen = self.placement.of_weights((state.params, state.optimizer, frozen))
+        return TrainState(params, optimizer, jax.tree.map(lambda _: self.placement.by_rows, state.carried)), frozen
 
     @staticmethod
     def to_host(state: TrainState) -> tuple[Params, dict[str, np.ndarray]]:
         """Copies of the trainable weights and of the rest of the state."""
-        copy = jax.tree.map(np.array, jax.copy_to_host_async(state))
+        copy = to_host(state)
         rest = jax.tree.leaves_with_path({"optimizer": copy.optimizer, "carried": copy.carried})
         return copy.params, {_name(path): leaf for path, leaf in rest}
 

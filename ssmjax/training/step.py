@@ -27,7 +27,7 @@ class StepInput(NamedTuple):
     lr_factor: ArrayLike
 
 
-Step = Callable[[TrainState, Params, StepInput], tuple[TrainState, dict[str, Array]]]
+Step = Callable[[TrainState, Params, StepInput], tuple[TrainState, dict[str, Any]]]
 
 
 def build_step(

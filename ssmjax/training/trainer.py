@@ -3,7 +3,7 @@
 import dataclasses
 import time
 from collections.abc import Mapping, Sequence
-from contextlib import closing
+from contextlib import closing, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -15,14 +15,16 @@ from ssmjax.data.counts import Counts
 from ssmjax.data.overlap import shared_fraction
 from ssmjax.data.tokenizers import Tokenizer
 from ssmjax.errors import UserError
-from ssmjax.hardware.devices import describe_devices, explaining_memory
+from ssmjax.hardware import hosts
+from ssmjax.hardware.devices import describe_devices, explaining_failures, start_devices
+from ssmjax.hardware.memory import memory_budget
+from ssmjax.hardware.peaks import peak_operations
 from ssmjax.inference.trained import load
-from ssmjax.models.registry import build_model, model_settings
+from ssmjax.models.registry import build_model, model_settings, with_fastest_scan
 from ssmjax.reporting import Reporter
 from ssmjax.runs.folder import HeldOut, RunFolder, describe_run
-from ssmjax.runs.logs import Logs
 from ssmjax.runs.manifest import Manifest
-from ssmjax.runs.saver import Saver
+from ssmjax.runs.saver import Recorder, Saver
 from ssmjax.runs.snapshots import Progress
 from ssmjax.training import continuation
 from ssmjax.training.loop import Run, StageLoop
@@ -33,7 +35,7 @@ from ssmjax.training.stopping import Stop
 @dataclass(frozen=True)
 class Summary:
     run: Path
-    stopped_by: str | None  # "SIGINT", "SIGTERM" or "time limit"; None if every stage finished
+    stopped_by: str | None  # "SIGINT", "SIGTERM", "time limit" or "another process"; None if every stage finished
     seconds: float
     stages: dict[str, dict[str, Any]]  # steps, tokens, seconds, skipped, scores, and perhaps samples
 
@@ -57,7 +59,9 @@ def train(
     stop, reporter, changes = (Stop(stop_after), reporter or Reporter(), recipes.changes(settings, data, val_data))
     name = Path(recipe).stem
     folder = RunFolder(Path("runs", name) if out is None else out)
-    folder.check_writable()
+    start_devices()
+    if hosts.is_leader():
+        folder.check_writable()
     chosen = recipes.load_recipe(recipe, changes, [stages] if isinstance(stages, str) else stages)
     source = None if init_from is None else load(init_from, reporter=reporter)
     if source is not None:
@@ -66,8 +70,8 @@ def train(
     weights = source.params if source else {}
     continuation.check_left_out(recipes.load_recipe(recipe, {}), chosen, job.stages, weights, reporter)
     manifest = job.describe(name, {part: arrays.digest(values) for part, values in weights.items()})
-    with folder.claim():
-        if folder.is_blank():
+    with folder.claim() if hosts.is_leader() else nullcontext():
+        if hosts.is_leader() and folder.is_blank():
             steps = source._progress.part_steps if source else {}
             folder.create(manifest, job.settings, job.corpus.tokenizer, weights, job.held_out, steps)
         return job.run(manifest)
@@ -87,9 +91,10 @@ def resume(
     stored, chosen = (folder.manifest(), recipes.change(folder.settings(), recipes.changes(settings, data, val_data)))
     if not chosen.stages:
         raise UserError(f"{run} was imported and has no stages. Use `ssmjax train RECIPE --init-from {run}`.")
+    start_devices()
     same_tokenizer = chosen.data.tokenizer == stored.settings["data"]["tokenizer"]
     job = _Job(folder, chosen, folder.tokenizer() if same_tokenizer else None, stop, reporter or Reporter())
-    with folder.claim():
+    with folder.claim() if hosts.is_leader() else nullcontext():
         return job.run(job.describe(stored.recipe, stored.parents))
 
 
@@ -106,9 +111,12 @@ class _Job:
             "training data": corpus.train_hash,
             "validation data": corpus.validation_hash,
         }
-        self.model = build_model(settings, corpus.tokenizer.vocabulary_size)
+        self._budget = memory_budget(settings.memory)
+        self.model, reason = with_fastest_scan(build_model(settings, corpus.tokenizer.vocabulary_size), settings)
+        if reason:
+            reporter.note(reason)
         self.stages = [
-            Stage(stage, self.model, self._corpus_of(stage.name, stage.paths, settings), settings.seed)
+            Stage(stage, self.model, self._corpus_of(stage.name, stage.paths, settings), settings)
             for stage in settings.stages
         ]
         stages = tuple(stage.settings for stage in self.stages)
@@ -136,36 +144,38 @@ class _Job:
 
     def run(self, manifest: Manifest) -> Summary:
         """Train from wherever the claimed folder has got to."""
-        folder, reporter = self.folder, self.reporter
+        folder, reporter, leader = self.folder, self.reporter, hosts.is_leader()
+        if not leader:
+            hosts.meet("the folder is ready")
         continuation.refuse_changes(folder, manifest)
         snapshot = folder.snapshots.open("latest", reporter) if folder.snapshots.paths() or manifest.parents else None
         progress = snapshot.progress if snapshot else Progress()
         settings = self.settings = continuation.settle_steps(folder, self.settings, progress, reporter)
-        folder.manifest().continued_as(self.describe(manifest.recipe, manifest.parents)).write(folder.path)
-        if snapshot is not None:
-            folder.snapshots.set_aside_after(snapshot)
+        if leader:
+            folder.manifest().continued_as(self.describe(manifest.recipe, manifest.parents)).write(folder.path)
+            if snapshot is not None:
+                folder.snapshots.set_aside_after(snapshot)
+            hosts.meet("the folder is ready")
         self._announce(manifest, progress)
 
-        with (
-            self.stop.on_signals(),
-            explaining_memory(),
-            closing(Logs(folder.path, progress.metrics_lines, progress.sample_lines)) as logs,
-            closing(Saver(folder.snapshots, logs, settings.save)) as saver,
-        ):
+        peak = settings.peak_tflops * 1e12 if settings.peak_tflops else peak_operations(self.model.precision)
+        saver = Saver(folder.snapshots, progress, settings.save) if leader else Recorder()
+        with self.stop.on_signals(), explaining_failures(), closing(saver):
             weights = snapshot.weights() if snapshot else {}
+            tokenizer = self.corpus.tokenizer
             run = Run(
-                settings, self.corpus.tokenizer, self.held_out, logs, saver, self.stop, reporter, weights, progress
+                settings, tokenizer, self.held_out, saver, self.stop, reporter, weights, progress, self._budget, peak
             )
             for position, (stage, wanted) in enumerate(zip(self.stages, settings.stages, strict=True), 1):
                 if (progress.position, progress.step) < (position, wanted.steps):
                     saved = snapshot.training_state() if snapshot and progress.position == position else None
-                    StageLoop(run, stage, position, saved).train()
-                    if self.stop.reason:
+                    if StageLoop(run, stage, position, saved).train():
                         break
             saver.wait()
+            hosts.meet("the checkpoint is whole")
         finished = (progress.position, progress.step) == (len(self.stages), settings.stages[-1].steps)
-        seconds = time.monotonic() - self._started
-        return Summary(folder.path, None if finished else self.stop.reason, seconds, progress.stages)
+        stopped_by = None if finished else self.stop.reason or "another process"
+        return Summary(folder.path, stopped_by, time.monotonic() - self._started, progress.stages)
 
     def _announce(self, manifest: Manifest, progress: Progress) -> None:
         corpus, device = self.corpus, manifest.device

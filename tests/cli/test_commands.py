@@ -69,6 +69,17 @@ def test_sample_prints_the_prompt_and_follows_its_seed(cli, run):
     assert first == again != other
 
 
+def test_a_seeded_sample_is_the_same_alone_streamed_or_first_in_a_batch(run):
+    trained = ssmjax.load(run)
+    first, second, _ = trained.sample_many(["the", "the", "a longer one"], seed=3)
+    assert first == trained.sample("the", seed=3) == "".join(trained.stream("the", seed=3)) != second
+    assert trained.sample_many("the", seed=3) == [first]
+
+
+def test_scoring_the_training_file_is_pointed_out(cli, run, corpus):
+    assert "was trained on" in cli("eval", run, "--data", corpus).err
+
+
 def test_info_counts_a_recipe_as_it_does_a_run(cli, run):
     planned = json.loads(cli("info", "dlm", *flags(SETTINGS), "--json").out)
     trained = json.loads(cli("info", run, "--json").out)

@@ -96,3 +96,9 @@ def test_baselines_equal_counting_by_hand(offset):
     bigram = [(doubles[it] + p) / (singles[it[0]] + 1) for it, p in zip(pairs(held_out), unigram, strict=True)]
     expected = {"uniform": math.log(7), "unigram": -np.log(unigram).mean(), "bigram": -np.log(bigram).mean()}
     assert Counts.of(train, 7).baselines(held_out, offset) == pytest.approx(expected)
+
+
+@pytest.mark.parametrize("name", ["shuffled", "random", "stream", "blocks", "lines"])
+def test_a_host_can_take_only_its_own_rows(name):
+    order, own = order_of(name, list(b"ab\ncde\nf\n" * 20), 4, 5), np.array([[1], [3]])
+    assert (order(7, own) == order(7)[own]).all()

@@ -7,6 +7,7 @@ from hypothesis import strategies as some
 from ssmjax.data.tokenizers import named_tokenizer
 from ssmjax.inference.decoding import Filter, choose
 from ssmjax.inference.sampling import Continuation, Sampling
+from tests.data_layer.test_tokenizers import llama_like
 
 PROBABILITIES = np.array([0.1, 0.4, 0.0, 0.2, 0.3], np.float32)
 
@@ -53,3 +54,12 @@ def test_end_of_text_ends_a_sample():
     row = Continuation(tokenizer, np.zeros(0, int), Sampling())
     assert row.push(np.array([104, 105, 0, 104])) == "hi"
     assert row.finished
+
+
+@pytest.mark.parametrize("prompt", ["a\n", "a🙂", "a"])
+def test_no_part_of_a_prompt_is_repeated_and_a_leading_space_is_kept(prompt):
+    tokenizer = llama_like()
+    following = tokenizer.encode("a a")[1:]
+    assert (
+        Continuation(tokenizer, tokenizer.encode(prompt), Sampling(max_tokens=len(following))).push(following) == " a"
+    )

@@ -124,7 +124,7 @@ def test_a_first_step_that_does_not_fit_says_what_to_change_and_leaves_the_folde
     command = ("train", "--stage", "manifold", "--data", corpus, "--out", tmp_path, *flags(SMALL_DLM | {"steps": 1}))
     with monkeypatch.context() as patch:
         patch.setattr(StageLoop, "train", lambda _: jnp.zeros((2**20,) * 2 + (2**10,)).block_until_ready())
-        assert "--batch-size" in cli(*command, "--set", "batch_size=8", status=1).err
+        assert "--memory" in cli(*command, "--set", "batch_size=8", status=1).err
     cli(*command)
 
 

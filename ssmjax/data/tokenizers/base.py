@@ -36,8 +36,9 @@ class Tokenizer(ABC):
     def decode(self, ids: ArrayLike) -> str:
         return self._decode(np.asarray(ids, dtype=np.int64).reshape(-1))
 
-    def stream(self) -> "TextStream":
-        return TextStream(self)
+    def stream(self, after: ArrayLike = ()) -> "TextStream":
+        """A decoder for the ids that follow those of `after`."""
+        return TextStream(self, np.asarray(after, dtype=np.int64).tolist())
 
     def is_unfinished(self, ids: list[int], text: str) -> bool:
         """Whether later ids could still change `text`, which is what `ids` decode to."""
@@ -85,9 +86,9 @@ class Tokenizer(ABC):
 class TextStream:
     """Decodes ids as they arrive. The joined output equals one `decode` of them all."""
 
-    def __init__(self, tokenizer: Tokenizer) -> None:
+    def __init__(self, tokenizer: Tokenizer, after: list[int]) -> None:
         self._tokenizer = tokenizer
-        self._shown: list[int] = []  # the ids last shown: a token's spacing can depend on the one before
+        self._shown = after  # the ids last shown: a token's spacing can depend on the one before
         self._held: list[int] = []
 
     def push(self, ids: ArrayLike) -> str:

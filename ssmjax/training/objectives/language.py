@@ -6,7 +6,7 @@ import numpy as np
 
 from ssmjax.arrays import Batch, Params, State
 from ssmjax.models.contract import LanguageModel
-from ssmjax.ops.losses import cross_entropy, mean
+from ssmjax.ops.losses import cross_entropy_in_chunks, mean
 from ssmjax.runs.folder import HeldOut
 from ssmjax.training.objectives.contract import Baselines, Context, Objective, Terms, count_baselines
 
@@ -17,8 +17,10 @@ class NextToken(Objective):
         tokens = batch["tokens"]
         resets = batch["resets"][:, :-1] if "resets" in batch else None
         key = context.key if context.training else None
-        logits, state = model(params, tokens[:, :-1], context.state, resets=resets, key=key)
-        loss = mean(cross_entropy(logits, tokens[:, 1:]), batch["mask"][:, 1:])
+        state = model.initial_state(len(tokens)) if context.state is None else context.state
+        features, state = model.features(params, tokens[:, :-1], state, resets=resets, key=key)
+        losses = cross_entropy_in_chunks(lambda some: model.logits(params, some), features, tokens[:, 1:])
+        loss = mean(losses, batch["mask"][:, 1:])
         return {"loss": loss, "next_token": loss}, state
 
     def baselines(self, means: dict[str, np.ndarray], held_out: HeldOut) -> Baselines:

@@ -1,0 +1,1 @@
+"""`doctor`: whether JAX works on this machine's device, and how fast."""

@@ -1,0 +1,49 @@
+"""What this machine's own files say about its accelerators. Nothing here starts JAX or asks a network."""
+
+import os
+import re
+from contextlib import suppress
+from importlib import metadata
+from pathlib import Path
+
+ROOT = Path("/")
+_GOOGLE = "0x1ae0"
+_TPU_CHIPS = {"0x0027", "0x0056", "0x005e", "0x0062", "0x0063", "0x006f", "0x0076", "0x007c", "0x0083"}
+
+
+def _read(path: Path) -> str:
+    with suppress(OSError):
+        return path.read_text(errors="replace").strip()
+    return ""
+
+
+def installed() -> dict[str, str]:
+    """Each installed package's version, by its normalised name."""
+    return {re.sub(r"[-_.]+", "-", it.name or "").lower(): it.version for it in metadata.distributions()}
+
+
+def has_plugin(platform: str) -> bool:
+    pattern = {"cuda": r"jax-cuda\d*-", "rocm": r"jax-rocm\d*-", "tpu": r"libtpu"}.get(platform)
+    return pattern is None or any(re.match(pattern, name) for name in installed())
+
+
+def accelerators() -> list[str]:
+    """The preset for each kind of accelerator whose driver is present."""
+    found = []
+    for vendor in ROOT.glob("sys/bus/pci/devices/*/vendor"):
+        if _read(vendor) == _GOOGLE and _read(vendor.with_name("device")) in _TPU_CHIPS:
+            found.append("tpu")
+    if any((ROOT / "dev" / name).exists() for name in ("nvidiactl", "nvidia0", "dxg")):  # dxg: WSL
+        cards = map(_read, ROOT.glob("proc/driver/nvidia/gpus/*/information"))
+        found.append("a100" if any(re.search(r"\bA100\b", card) for card in cards) else "cuda")
+    if (ROOT / "dev/kfd").exists():
+        nodes = map(_read, ROOT.glob("sys/class/kfd/kfd/topology/nodes/*/properties"))
+        found.append("rx7600" if any("gfx_target_version 110002" in node for node in nodes) else "rocm")
+    return list(dict.fromkeys(found))
+
+
+def rocm_version() -> tuple[int, ...]:
+    """Major and minor, or nothing if it cannot be told."""
+    folder = Path(os.environ.get("ROCM_PATH") or ROOT / "opt/rocm")
+    text = installed().get("rocm-sdk-core") or _read(folder / ".info/version")
+    return tuple(map(int, re.findall(r"\d+", text)[:2]))

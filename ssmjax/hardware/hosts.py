@@ -1,0 +1,61 @@
+"""Several processes as one run. With one process, all of this costs nothing."""
+
+from typing import Any
+
+import jax
+import numpy as np
+from jax.experimental import multihost_utils
+
+from ssmjax.errors import UserError
+
+
+def join_hosts(coordinator: str | None = None, processes: int | None = None, process_id: int | None = None) -> None:
+    """Join the other processes of a run, before JAX starts. `coordinator` is process 0's HOST:PORT.
+
+    With no arguments JAX finds them itself, from Slurm's variables or a cloud's metadata service.
+    """
+    if coordinator is None and processes is None and process_id is None:
+        try:
+            return jax.distributed.initialize()
+        except ValueError as error:
+            raise UserError("JAX found no cluster. Give --coordinator, --processes and --process-id.") from error
+    if coordinator is None or processes is None or process_id is None or not 0 <= process_id < processes:
+        raise UserError("Give all of --coordinator HOST:PORT, --processes N and --process-id, from 0 to N - 1.")
+    if not coordinator.rpartition(":")[2].isdigit():
+        raise UserError(f"--coordinator {coordinator} has no port. Write it as HOST:PORT.")
+    jax.distributed.initialize(
+        coordinator,
+        processes,
+        process_id,
+        coordinator_bind_address=coordinator,  # JAX would listen on every interface
+        cluster_detection_method="deactivate",
+    )
+
+
+def is_leader() -> bool:
+    """Whether this is the process that writes the run folder."""
+    return jax.process_index() == 0
+
+
+def meet(name: str) -> None:
+    if jax.process_count() > 1:
+        multihost_utils.sync_global_devices(name)
+
+
+def agree(step: int, *wishes: bool) -> tuple[bool, ...]:
+    """Whether any process has each wish. Asking drains the devices, so several ask only every tenth step."""
+    if jax.process_count() == 1:
+        return wishes
+    if step % 10:
+        return (False,) * len(wishes)
+    return tuple(multihost_utils.process_allgather(np.array(wishes)).any(axis=0).tolist())
+
+
+def to_host(tree: Any) -> Any:
+    """Whole NumPy copies of arrays, wherever their pieces are. Every process must call it alike."""
+
+    def fetch(x: Any) -> np.ndarray:
+        elsewhere = isinstance(x, jax.Array) and not (x.is_fully_addressable or x.is_fully_replicated)
+        return np.array(multihost_utils.process_allgather(x, tiled=True) if elsewhere else x)
+
+    return jax.tree.map(fetch, tree)

@@ -1,0 +1,117 @@
+"""What to tell XLA and JAX about each kind of device, and why."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from ssmjax.errors import unknown
+from ssmjax.hardware import evidence
+
+
+@dataclass(frozen=True)
+class Choice:
+    name: str  # an XLA flag if it starts with "--", else a variable
+    value: str
+    reason: str
+
+
+@dataclass(frozen=True)
+class Preset:
+    platform: str
+    choices: tuple[Choice, ...]
+
+
+def _memory(fraction: float, reason: str) -> Choice:
+    return Choice("XLA_CLIENT_MEM_FRACTION", str(fraction), reason)
+
+
+def _precision(precision: str, reason: str) -> Choice:
+    return Choice("SSMJAX_PRECISION", precision, reason)
+
+
+WHOLE_SCANS = Choice(
+    "--xla_backend_extra_options",
+    "xla_cpu_small_while_loop_byte_threshold=1000000",
+    "Compiles each scan as one kernel. XLA otherwise dispatches a loop's operations one by one.",
+)
+_BY_DEVICE = _precision("auto", "Some of these devices have native bf16, and the others emulate it slowly.")
+_SHARED_CARD = (
+    _memory(0.75, "Leaves a quarter of the card to the desktop and the driver."),
+    Choice("XLA_PYTHON_CLIENT_PREALLOCATE", "false", "Takes memory as it is needed, so other programs can have it."),
+)
+_AS_GFX1100 = Choice(
+    "HSA_OVERRIDE_GFX_VERSION",
+    "11.0.0",
+    "ROCm before 7.14 has no kernels for gfx1102, but runs gfx1100's. Set it empty to turn this off.",
+)
+
+PRESETS = {
+    "cpu": Preset("cpu", (WHOLE_SCANS, _BY_DEVICE)),
+    "rx7600": Preset(
+        "rocm",
+        (
+            Choice("--xla_gpu_autotune_level", "0", "The notebook's: no trial runs of kernels on this card."),
+            Choice("--xla_gpu_enable_command_buffer", "", "Command buffers crash training on RDNA3."),
+            Choice(
+                "--xla_gpu_command_buffer_scheduling_mode",
+                "SERIALIZE",
+                "The notebook's, under its present name. It matters if you turn command buffers back on.",
+            ),
+            _AS_GFX1100,
+            *_SHARED_CARD,
+            _precision("bf16", "RDNA3 multiplies 16-bit numbers at twice the rate of float32."),
+        ),
+    ),
+    "rocm": Preset("rocm", (*_SHARED_CARD, _BY_DEVICE)),
+    "a100": Preset(
+        "cuda",
+        (
+            Choice("--xla_gpu_triton_gemm_any", "true", "Lets XLA fuse the casts to bf16 into the products."),
+            Choice("--xla_gpu_enable_latency_hiding_scheduler", "true", "Overlaps exchanges between cards with work."),
+            _memory(0.9, "The card drives no display."),
+            _precision("bf16", "Its bf16 peak is 16 times its float32 peak."),
+        ),
+    ),
+    "cuda": Preset("cuda", (*_SHARED_CARD, _BY_DEVICE)),
+    "tpu": Preset("tpu", (_precision("bf16", "A TPU multiplies in bf16, and needs several passes for float32."),)),
+}
+
+
+def detect(environment: Mapping[str, str]) -> tuple[str, str | None]:
+    """The preset that `auto` means here, and a warning if an accelerator will go unused."""
+    present = evidence.accelerators()
+    if asked := environment.get("JAX_PLATFORMS", "").split(",")[0]:
+        fitting = [name for name in present if asked in (PRESETS[name].platform, "gpu")]
+        return (*fitting, asked if asked in PRESETS else "cpu")[0], None
+    for name in present:
+        if evidence.has_plugin(PRESETS[name].platform):
+            return name, None
+    if not present:
+        return "cpu", None
+    platform = PRESETS[present[0]].platform
+    return "cpu", (
+        f"This machine seems to have a {platform} device, but JAX has no plugin for it, so the CPU is used. "
+        f"Install ssmjax with its [{platform}] extra, or give --device cpu."
+    )
+
+
+def choices_of(name: str) -> list[Choice]:
+    if name not in PRESETS:
+        raise unknown("device", name, ["auto", *PRESETS])
+    preset = PRESETS[name]
+    platforms = "cpu" if preset.platform == "cpu" else f"{preset.platform},cpu"
+    first = Choice("JAX_PLATFORMS", platforms, "A named platform has to start: JAX would otherwise go on without it.")
+    return [first, *(it for it in preset.choices if it is not _AS_GFX1100 or evidence.rocm_version() < (7, 14))]
+
+
+def merge(choices: list[Choice], environment: Mapping[str, str]) -> dict[str, str]:
+    """The variables that carry `choices`. Whatever `environment` already says wins."""
+    variables, flags = {}, environment.get("XLA_FLAGS", "").split()
+    for choice in choices:
+        if choice.name.startswith("--"):
+            if not any(flag.partition("=")[0] == choice.name for flag in flags):
+                flags.append(f"{choice.name}={choice.value}")
+            variables["XLA_FLAGS"] = " ".join(flags)
+        # JAX refuses to start if the fraction is set under both its old name and its new one.
+        elif not (choice.name == "XLA_CLIENT_MEM_FRACTION" and "XLA_PYTHON_CLIENT_MEM_FRACTION" in environment):
+            variables[choice.name] = environment.get(choice.name, choice.value)
+    return variables

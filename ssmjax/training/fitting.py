@@ -1,0 +1,31 @@
+"""Chooses the largest micro-batch whose compiled step fits the device."""
+
+from ssmjax.arrays import Params
+from ssmjax.errors import UserError
+from ssmjax.hardware.memory import is_out_of_memory, memory_needed
+from ssmjax.training.stage import Stage
+
+
+def fit(stage: Stage, weights: Params, budget: int) -> int:
+    """Set the stage's `micro_batch`, and return the bytes that it needs. A step keeps all of its rows."""
+    batch_size, devices = stage.settings.batch_size, stage.placement.device_count
+    sizes = [size for size in range(batch_size, 0, -devices) if batch_size % size == 0]
+    lasting, scratch_a_row = 0, 0.0
+    for size in sizes:
+        # Scratch shrinks no faster than the rows do, so some sizes can be ruled out without compiling.
+        if size != sizes[-1] and lasting + size * scratch_a_row > budget:
+            continue
+        stage.micro_batch = size
+        try:
+            lasting, scratch = memory_needed(stage.trace(weights).lower().compile())
+        except (RuntimeError, ValueError) as error:
+            if not is_out_of_memory(error) or size == sizes[-1]:  # a TPU's compiler refuses what will not fit
+                raise
+            continue
+        if lasting + scratch <= budget:
+            return lasting + scratch
+        scratch_a_row = scratch / size
+    raise UserError(
+        f"Stage {stage.settings.name} needs {(lasting + scratch) / 1e6:,.0f} MB for one row on each device, and may "
+        f"use {budget / 1e6:,.0f} MB. Add --set rematerialize=true, lower --seq-len, or choose a smaller model."
+    )

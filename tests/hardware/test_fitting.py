@@ -1,0 +1,112 @@
+import jax
+import numpy as np
+import pytest
+
+import ssmjax
+from ssmjax import recipes
+from ssmjax.data.corpus import load_corpus
+from ssmjax.hardware import peaks
+from ssmjax.hardware.memory import memory_budget
+from ssmjax.models.registry import build_model
+from ssmjax.ops import losses
+from ssmjax.training.fitting import fit
+from ssmjax.training.stage import Stage
+from tests.support import SMALL_SSM, flags
+from tests.support import losses as logged
+
+
+def planned(recipe, changes, stage=()):
+    """A stage, and weights that take no memory."""
+    settings = recipes.load_recipe(recipe, {"data.tokenizer": "byte", "precision": "fp32"} | changes, stage)
+    corpus = load_corpus(settings.data, ssmjax.Reporter())
+    model = build_model(settings, corpus.tokenizer.vocabulary_size)
+    weights = jax.tree.map(
+        lambda it: np.broadcast_to(np.float32(0), it.shape), model.plan(), is_leaf=lambda it: hasattr(it, "shape")
+    )
+    return Stage(settings.stages[0], model, corpus, settings), weights
+
+
+@pytest.mark.parametrize(
+    ("recipe", "stage"),
+    [("ssm-base", "pretrain"), *(("dlm-notebook", it) for it in ("manifold", "base", "latent", "adapter"))],
+)
+def test_the_recipes_fit_three_quarters_of_8_gb_whole(recipe, stage):
+    stage, weights = planned(recipe, {"model": ssmjax.describe(recipe)["settings"]["model"]}, [stage])
+    assert 1e7 < fit(stage, weights, memory_budget("8GB")) <= 6e9
+    assert stage.micro_batch == stage.settings.batch_size
+
+
+def test_a_vocabulary_of_100_352_at_32_x_512_is_split_to_fit_8_gb():
+    model = {"model.vocabulary_size": 100_352, "model.depth": 3, "model.width": 768, "rematerialize": False}
+    stage, weights = planned("ssm-base", model | {"batch_size": 32, "seq_len": 512, "accumulation": 1})
+    assert fit(stage, weights, memory_budget("8GB")) <= 6e9
+    assert stage.micro_batch < 32
+    assert stage.inputs(1).batch["tokens"].shape == (32 // stage.micro_batch, stage.micro_batch, 513)
+
+
+def test_a_split_batch_trains_as_the_whole_one_does_and_a_run_can_change_between_them(cli, corpus, tmp_path):
+    settings = SMALL_SSM | {
+        "batch_size": 8,
+        "seq_len": 64,
+        "order": "stream",
+        "carry_state": True,
+        "schedule": "constant",
+    }
+    train = ("train", "ssm-tiny", "--data", corpus, *flags(settings), "--out")
+    cli(*train, tmp_path / "whole", "--set", "steps=6")
+    cli(*train, tmp_path / "split", "--set", "steps=3")
+    assert " rows a step" in (note := cli("resume", tmp_path / "split", "--steps", 6, "--memory", "1.5MB").err)
+    assert "1 x 8 rows" not in note
+    np.testing.assert_allclose(*([it[2] for it in logged(tmp_path / name)] for name in ("whole", "split")), rtol=1e-5)
+    assert "rematerialize" in cli("resume", tmp_path / "split", "--steps", 7, "--memory", "0.01MB", status=2).err
+    assert "like 8GB" in cli("resume", tmp_path / "split", "--memory", "8", status=2).err
+
+
+@pytest.mark.numerical
+def test_the_chunked_loss_equals_the_whole_one(monkeypatch):
+    chance = np.random.default_rng(0)
+    features, head = chance.standard_normal((2, 11, 4), np.float32), chance.standard_normal((4, 9), np.float32)
+    targets, weights = chance.integers(9, size=(2, 11)), chance.random((2, 11))
+
+    def total(features, head):
+        return (losses.cross_entropy_in_chunks(lambda x: x @ head, features, targets) * weights).sum()
+
+    whole = jax.value_and_grad(total, (0, 1))(features, head)
+    monkeypatch.setattr(losses, "_LOGITS_AT_ONCE", 60)
+    assert "scan" in str(jax.make_jaxpr(total)(features, head))
+    chunked = jax.value_and_grad(total, (0, 1))(features, head)
+    jax.tree.map(lambda left, right: np.testing.assert_allclose(left, right, atol=1e-5), whole, chunked)
+
+
+@pytest.mark.numerical
+@pytest.mark.parametrize("changes", [{}, {"rematerialize": True, "accumulation": 3}])
+def test_a_step_counts_six_operations_a_weight_and_token(changes):
+    stage, weights = planned("ssm-tiny", SMALL_SSM | changes)
+    assert peaks.model_operations(stage.trace(weights)) == 6 * (10 * 16 * 16 + 16 * 256) * stage.tokens_a_step
+
+
+def test_mfu_is_unknown_until_it_is_given_or_measured(cli, corpus, tmp_path, monkeypatch):
+    monkeypatch.setenv("SSMJAX_CACHE", str(tmp_path / "cache"))
+    run = tmp_path / "run"
+    assert "unknown" in cli("train", "ssm-tiny", "--data", corpus, "--out", run, *flags(SMALL_SSM | {"steps": 1})).out
+    cli("resume", run, "--steps", 2, "--set", "peak_tflops=1e-4")
+    peaks.measure_ceiling("fp32")
+    assert "unknown" not in cli("resume", run, "--steps", 3, "--set", "peak_tflops=none").out
+    unknown, given, measured = ssmjax.read_metrics(run)
+    assert unknown["mfu"] is None
+    assert given["mfu"] == pytest.approx(6 * 6656 * 64 / given["seconds"] / 1e8, rel=0.05)
+    assert measured["mfu"] is not None
+    # Compilation is reported beside the steps' time, and is not in it.
+    assert ssmjax.describe(run)["progress"]["stages"]["pretrain"]["seconds"] == pytest.approx(
+        unknown["seconds"] + given["seconds"] + measured["seconds"], abs=1e-5
+    )
+    assert unknown["compile_seconds"] > 0
+
+
+@pytest.mark.parametrize(
+    ("kind", "tflops"),
+    [("NVIDIA A100-SXM4-40GB", 312), ("AMD Radeon RX 7600", 43.5), ("TPU v5 lite", 197), ("NVIDIA RTX A1000", None)],
+)
+def test_the_table_of_peaks(monkeypatch, kind, tflops):
+    monkeypatch.setattr(jax, "local_devices", lambda: [type("Device", (), {"device_kind": kind, "platform": "other"})])
+    assert peaks.peak_operations("bf16") == (tflops and tflops * 1e12)

@@ -1,0 +1,116 @@
+"""Simulated devices, and real processes on loopback."""
+
+import json
+import os
+import signal
+import socket
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+import ssmjax
+from tests.support import SMALL_SSM, finish, flags, losses, start, wait_until
+
+SETTINGS = SMALL_SSM | {"schedule": "constant", "model.dropout": 0.1, "accumulation": 2, "samples.tokens": 3}
+SETTINGS |= {"order": "stream", "carry_state": True, "optimizer.learning_rate": 0.001, "save.keep_best": False}
+SHARES = """
+import json, sys, jax
+from tests.hardware.test_fitting import planned
+shares = {}
+for sharding in ("data", "full"):
+    stage, weights = planned("ssm-small", {"sharding": sharding, "batch_size": 4})
+    state, _ = stage.start(weights, None)
+    for name, tree in (("weights", state.params), ("optimizer", state.optimizer)):
+        leaves = jax.tree.leaves(tree)
+        own = sum(x.addressable_shards[3].data.nbytes for x in leaves)
+        shares[f"{sharding} {name}"] = own / sum(x.nbytes for x in leaves)
+print(json.dumps(shares))
+"""
+
+
+def command(corpus, run, steps, **settings):
+    return ["train", "ssm-tiny", "--data", corpus, "--out", run, *flags(SETTINGS | {"steps": steps} | settings)]
+
+
+def assert_like_one_device(cli, corpus, run):
+    """Go on for two steps on one device, and compare the whole with a run that never left it."""
+    steps = len(losses(run)) + 2
+    cli("resume", run, "--steps", steps, "--set", "sharding=data")
+    cli(*command(corpus, run.with_name("alone"), steps))
+    ours, alone = losses(run), losses(run.with_name("alone"))
+    assert [step for _, step, _ in ours] == list(range(1, steps + 1))
+    np.testing.assert_allclose([it[2] for it in ours], [it[2] for it in alone], rtol=1e-4)
+
+
+@pytest.mark.numerical
+@pytest.mark.parametrize("sharding", ["data", "full"])
+def test_four_devices_give_one_devices_losses(cli, corpus, tmp_path, sharding):
+    process = start(*command(corpus, tmp_path / "run", 8, sharding=sharding), environment={"JAX_NUM_CPU_DEVICES": "4"})
+    assert "4 x cpu" in finish(process)[1]
+    assert_like_one_device(cli, corpus, tmp_path / "run")
+
+
+def test_full_sharding_leaves_each_device_its_share():
+    environment = os.environ | {"JAX_NUM_CPU_DEVICES": "4"}
+    shares = json.loads(
+        subprocess.run([sys.executable, "-c", SHARES], env=environment, capture_output=True, check=True).stdout
+    )
+    expected = {"data weights": 1, "data optimizer": 1, "full weights": 0.25, "full optimizer": 0.25}
+    assert shares == pytest.approx(expected, abs=1e-3)
+
+
+@pytest.fixture
+def start_both():
+    started = []
+
+    def both(arguments):
+        with socket.create_server(("127.0.0.1", 0)) as server:
+            place = ("--coordinator", f"127.0.0.1:{server.getsockname()[1]}", "--processes", 2)
+        started.extend(start(*arguments, *place, "--process-id", n) for n in range(2))
+        return started[-2:]
+
+    # Gloo connects the processes through the address of the machine's name.
+    try:
+        on_loopback = socket.gethostbyname(socket.gethostname()).startswith("127.")
+    except OSError:
+        on_loopback = False
+    if not on_loopback:
+        pytest.skip("this machine's name does not resolve to loopback")
+    yield both
+    for process in started:
+        process.kill()
+        process.communicate()
+
+
+@pytest.mark.numerical
+def test_two_processes_survive_a_kill_and_save_together_on_a_signal(cli, corpus, tmp_path, start_both):
+    run = tmp_path / "run"
+    arguments = command(corpus, run, 10**6, **{"sharding": "full", "save.every_steps": 10})
+    leader, other = start_both(arguments)
+    wait_until(lambda: any(run.glob("snapshots/1-*")), leader)
+    other.kill()
+    assert "Another process of this run has ended" in finish(leader, 1)[1]
+
+    before = len(losses(run))
+    leader, other = start_both(arguments)
+    log = run / "metrics.jsonl"
+    wait_until(lambda: log.read_bytes().count(b"\n") > before, leader)
+    other.send_signal(signal.SIGTERM)
+    assert "already holds stage pretrain" in finish(leader, 143)[1]
+    finish(other, 143)
+    steps = len(losses(run))
+    assert ssmjax.describe(run)["progress"]["step"] == steps
+
+    manifest = json.loads((run / "run.json").read_text())
+    manifest["settings"]["stages"][0]["steps"] = steps + 3  # an end to reach, with its evaluation and sample
+    (run / "run.json").write_text(json.dumps(manifest))
+    for process in start_both(["resume", run]):
+        assert "Sample:" in finish(process)[0]
+    assert len((run / "samples.jsonl").read_text().splitlines()) == 1
+    assert_like_one_device(cli, corpus, run)
+
+
+def test_half_a_description_of_the_hosts_is_refused(cli):
+    assert "--process-id" in cli("train", "--coordinator", "127.0.0.1:1", status=2).err
