@@ -10,6 +10,7 @@ from jaxtyping import Array, Bool, Float, Int
 from ssmjax.arrays import Params, State
 from ssmjax.models.parameters import Plan
 from ssmjax.ops.products import product
+from ssmjax.ops.scans import ScanName
 from ssmjax.validation import Count
 
 
@@ -20,6 +21,7 @@ class LanguageModel(ABC):
     vocabulary_size: Count
     precision: Literal["fp32", "bf16"] = "fp32"
     rematerialize: bool = False
+    scan: ScanName = "lax"
 
     # Settings that may differ from those that the weights were trained with.
     adjustable: ClassVar[tuple[str, ...]] = ()
@@ -54,6 +56,10 @@ class LanguageModel(ABC):
     def language_parts(self) -> tuple[str, ...]:
         """The parts that predicting the next token needs."""
         return tuple(self.plan())
+
+    def scan_width(self) -> int | None:
+        """The width of the exclusive scans that follow `scan`, if the model has any."""
+        return None
 
     def product(self, x: Array, weight: Array) -> Array:
         return product(x, weight, self.precision)

@@ -10,16 +10,21 @@ from ssmjax.hardware.devices import resolve_precision
 from ssmjax.models.contract import LanguageModel
 from ssmjax.models.dlm.model import DLM
 from ssmjax.models.ssm import SSM
+from ssmjax.ops.scans import choose_scan
 
 MODELS: dict[str, type[LanguageModel]] = {"dlm": DLM, "ssm": SSM}
-_OF_THE_RUN = ("precision", "rematerialize")
+_OF_THE_RUN = ("precision", "rematerialize", "scan")
 
 
 def build_model(settings: Settings, vocabulary_size: int) -> LanguageModel:
     """`vocabulary_size` is the tokenizer's. The settings may ask for more rows than that, as padding."""
     for name in settings.model.keys() & _OF_THE_RUN:
         raise UserError(f"{name} is a setting of the run. Write {name} in place of model.{name}.")
-    of_the_run = {"precision": resolve_precision(settings.precision), "rematerialize": settings.rematerialize}
+    of_the_run = {
+        "precision": resolve_precision(settings.precision),
+        "rematerialize": settings.rematerialize,
+        "scan": "kernel" if settings.scan == "kernel" else "lax",
+    }
     options = {"vocabulary_size": vocabulary_size, **settings.model, **of_the_run}
     model = plugins.create(LanguageModel, options, MODELS, "model")  # type: ignore[type-abstract]
     if model.vocabulary_size < vocabulary_size:
@@ -28,6 +33,15 @@ def build_model(settings: Settings, vocabulary_size: int) -> LanguageModel:
             "Raise model.vocabulary_size or choose another --tokenizer."
         )
     return model
+
+
+def with_fastest_scan(model: LanguageModel, settings: Settings) -> tuple[LanguageModel, str | None]:
+    """The model to train with, and a line for the user if there is something to say. It may probe the device."""
+    width = model.scan_width()
+    if width is None:
+        return model, "This model has no scan with a kernel." if settings.scan == "kernel" else None
+    scan, reason = choose_scan(settings.scan, width)
+    return dataclasses.replace(model, scan=scan), reason
 
 
 def model_settings(settings: Settings, model: LanguageModel) -> dict[str, Any]:

@@ -71,6 +71,9 @@ class SSM(LanguageModel):
         frames = np.zeros((1, 1, self.width), np.float32)
         return Block(self).plan(frames, self.initial_state(1)["blocks"][0], Timeline(None, None), None)
 
+    def scan_width(self) -> int | None:
+        return self.width // self.heads if find_recurrence(self.recurrence).has_kernel else None
+
     def initial_state(self, batch_size: int) -> State:
         zero = np.zeros((batch_size, self.width), np.float32)
         block = {"recurrence": zero, "mixer": [zero] * (_MIXER_TAPS - 1), "mlp": [zero] * (_MLP_TAPS - 1)}
@@ -144,7 +147,7 @@ class Block(Layer):
             inputs = (state["recurrence"], decay, drive)
             initial, decay, drive = (it.reshape(*it.shape[:-1], model.heads, -1) for it in inputs)
             keep = None if timeline.keep is None else timeline.keep[..., None].astype(jnp.float32)
-            states = find_recurrence(model.recurrence)(initial, decay, drive, keep).reshape(x.shape)
+            states = find_recurrence(model.recurrence, model.scan)(initial, decay, drive, keep).reshape(x.shape)
             onward["recurrence"] = timeline.last(state["recurrence"], states)
         with jax.named_scope("output"):
             x += dropout(dense("output", rms_norm(states) * gate * sigmoid(gate), gain=0), model.dropout, noise)

@@ -1,7 +1,7 @@
 """Recurrences that a stacked SSM can be built on. Each is a cell, and may have a faster scan of its own."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import jax
 from jaxtyping import Array, Float
@@ -9,12 +9,17 @@ from jaxtyping import Array, Float
 from ssmjax import plugins
 from ssmjax.errors import UserError
 from ssmjax.ops.exclusive import exclusive_cell, exclusive_scan
+from ssmjax.ops.scans import Scan, ScanName, find_scan
 
 
 @dataclass(frozen=True)
 class Recurrence:
     cell: Callable[[Array, Array, Array], Array]  # (state, decay, drive) -> state, each [..., width]
-    scan: Callable[[Array, Array, Array, Array | None], Array] | None = None  # must equal the cell, scanned
+    scan: Scan | None = None  # must equal the cell, scanned
+
+    @property
+    def has_kernel(self) -> bool:
+        return self.scan is exclusive_scan
 
     def __call__(
         self,
@@ -43,8 +48,9 @@ def linear_cell(state: Array, decay: Array, drive: Array) -> Array:
 RECURRENCES = {"exclusive": Recurrence(exclusive_cell, exclusive_scan), "linear": Recurrence(linear_cell)}
 
 
-def find_recurrence(name: str) -> Recurrence:
+def find_recurrence(name: str, scan: ScanName = "lax") -> Recurrence:
     found = plugins.resolve("recurrence", name, RECURRENCES)
     if not callable(found):
         raise UserError(f"The recurrence {name} must be a function (state, decay, drive) -> state.")
-    return found if isinstance(found, Recurrence) else Recurrence(found)
+    recurrence = found if isinstance(found, Recurrence) else Recurrence(found)
+    return replace(recurrence, scan=find_scan(scan)) if recurrence.has_kernel else recurrence

@@ -1,9 +1,13 @@
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
 from ssmjax.ops.exclusive import exclusive_scan
+from ssmjax.ops.kernels import gpu, tpu
+from ssmjax.ops.kernels.exclusive import fused_scan
 
 pytestmark = pytest.mark.numerical
 
@@ -21,12 +25,14 @@ def reference(initial, decay, drive, keep):
     return jax.lax.scan(step, initial, (decay, drive, keep))[1]
 
 
-@pytest.mark.parametrize("shape", [(1, 1, 5), (2, 3, 7), (65, 2, 33), (9, 2, 3, 6)])
-@pytest.mark.parametrize(("resets", "from_zero"), [(False, True), (True, False)])
-def test_states_and_every_gradient_match_float64(shape, resets, from_zero):
+def interpreted(back_end):
+    return functools.partial(fused_scan, sweep=functools.partial(back_end.sweep, interpret=True))
+
+
+def assert_matches_float64(scan, shape, resets):
+    """With resets it starts from a random state, and without them from zero."""
     chance = np.random.default_rng(0)
-    initial = chance.normal(size=shape[1:]) * (not from_zero)
-    inputs = (initial, chance.uniform(0.5, 1, shape), chance.normal(size=shape))
+    inputs = (chance.normal(size=shape[1:]) * resets, chance.uniform(0.5, 1, shape), chance.normal(size=shape))
     keep = (chance.random((*shape[:-1], 1)) > (0.3 if resets else 0)).astype(float)
     cotangent = chance.normal(size=shape)
 
@@ -36,10 +42,25 @@ def test_states_and_every_gradient_match_float64(shape, resets, from_zero):
 
     with jax.enable_x64():
         expected = everything(reference, np.float64, keep)
-    actual = everything(exclusive_scan, np.float32, keep.astype(np.float32) if resets else None)
+    actual = everything(scan, np.float32, keep.astype(np.float32) if resets else None)
     assert expected[0].dtype == np.float64
     for ours, theirs in zip(actual, expected, strict=True):
         np.testing.assert_allclose(ours, theirs, rtol=1e-4, atol=2e-5 * np.abs(theirs).max())
+
+
+@pytest.mark.parametrize("shape", [(1, 1, 5), (2, 3, 7), (65, 2, 33), (9, 2, 3, 6)])
+@pytest.mark.parametrize("resets", [False, True])
+def test_states_and_every_gradient_match_float64(shape, resets):
+    assert_matches_float64(exclusive_scan, shape, resets)
+
+
+# The last shape leaves a part of a group of loads on a GPU, and of a chunk and a block of rows on a TPU.
+@pytest.mark.parametrize(
+    ("shape", "resets"), [((1, 1, 5), True), ((9, 2, 3, 16), False), ((23, 11, 1100), True)], ids=str
+)
+@pytest.mark.parametrize("back_end", [gpu, tpu], ids=["gpu", "tpu"])
+def test_each_kernel_matches_float64(back_end, shape, resets):
+    assert_matches_float64(interpreted(back_end), shape, resets)
 
 
 def test_gradients_at_a_zero_vector_are_finite():

@@ -14,8 +14,8 @@ from ssmjax.models.contract import LanguageModel, last_frames
 from ssmjax.models.dlm import cells
 from ssmjax.models.dlm.denoiser import denoiser_plan
 from ssmjax.models.parameters import Parameter, Plan, constant, log_uniform, matrix, normal, zeros
-from ssmjax.ops.exclusive import exclusive_scan
 from ssmjax.ops.products import product
+from ssmjax.ops.scans import find_scan
 from ssmjax.validation import Count
 
 States = Float[Array, "time batch width"]
@@ -71,6 +71,9 @@ class DLM(LanguageModel):
     def language_parts(self) -> tuple[str, ...]:
         return ("manifold", "base")
 
+    def scan_width(self) -> int:
+        return self.width
+
     def initial_state(self, batch_size: int) -> State:
         return np.zeros((batch_size, self.width), np.float32)
 
@@ -107,7 +110,7 @@ class DLM(LanguageModel):
 
         decay, drive = self._recomputable(inputs)(params["base"], params["manifold"]["embeddings"])
         keep = None if resets is None else 1.0 - resets[..., None]
-        return exclusive_scan(jnp.zeros_like(drive[0]) if state is None else state, decay, drive, keep)
+        return find_scan(self.scan)(jnp.zeros_like(drive[0]) if state is None else state, decay, drive, keep)
 
     @jax.named_scope("probes")
     def probes(self, base: Part, states: Array) -> tuple[Array, Array]:
@@ -122,7 +125,7 @@ class DLM(LanguageModel):
     @jax.named_scope("latent")
     def latent_states(self, latent: Part, base_states: States) -> States:
         decay, drive = self._recomputable(self._latent_inputs)(latent, base_states)
-        return exclusive_scan(jnp.zeros_like(drive[0]), decay, drive, None)
+        return find_scan(self.scan)(jnp.zeros_like(drive[0]), decay, drive, None)
 
     def _latent_inputs(self, latent: Part, x: States) -> tuple[States, States]:
         # The mixed input m is only ever multiplied by `bu` and `vw`. Folding those into the mixers' second

@@ -1,0 +1,64 @@
+"""The kernels inside the models. `test_exclusive.py` checks their numbers against float64."""
+
+import jax
+import numpy as np
+import pytest
+from jax.sharding import AbstractDevice, AbstractMesh, use_abstract_mesh
+
+from ssmjax import recipes
+from ssmjax.models.registry import build_model, model_settings
+from ssmjax.training.objectives.registry import build_objective
+from ssmjax.training.optimizers import build_optimizer
+from ssmjax.training.step import StepInput, TrainState, build_step
+from tests.jaxprs import equations
+from tests.support import SMALL_DLM, SMALL_SSM, random_params
+
+pytestmark = [pytest.mark.numerical, pytest.mark.filterwarnings("ignore:The Pallas Triton backend is deprecated")]
+
+RECIPES = {"ssm-tiny": SMALL_SSM | {"model.width": 48, "model.heads": 2, "rematerialize": True}, "dlm": SMALL_DLM}
+DEVICES = {
+    "cuda": (AbstractDevice("NVIDIA A100", 1, "gpu"), "xla.gpu.triton"),
+    "rocm": (AbstractDevice("gfx1100", 1, "gpu"), "xla.gpu.triton"),
+    "tpu": (AbstractDevice("TPU v5 lite", 1, "tpu"), "tpu_custom_call"),
+}
+TOKENS = np.random.default_rng(0).integers(32, size=(3, 12), dtype=np.int32)
+
+
+def built(recipe, scan, stages=()):
+    settings = recipes.load_recipe(recipe, RECIPES[recipe] | {"scan": scan}, stages)
+    return settings, build_model(settings, 32)
+
+
+# The latent stage runs the frozen base forward, and its own scan both ways.
+@pytest.mark.parametrize(("recipe", "stage"), [("ssm-tiny", "pretrain"), ("dlm", "latent")])
+@pytest.mark.parametrize("platform", DEVICES)
+def test_the_training_step_lowers_with_the_kernel_in_it(recipe, stage, platform):
+    settings, model = built(recipe, "kernel", [stage])
+    (stage,) = settings.stages
+    optimizer, weights = build_optimizer(stage.optimizer, model), random_params(model)
+    step = build_step(model, build_objective(stage), optimizer, stage.optimizer)
+    params = {name: weights.pop(name) for name in (["latent"] if recipe == "dlm" else list(weights))}
+    state = TrainState(params, jax.eval_shape(optimizer.init, params), None)
+    batch = {"tokens": TOKENS[None], "mask": np.ones((1, *TOKENS.shape), bool)}
+    device, target = DEVICES[platform]
+    with use_abstract_mesh(AbstractMesh((), (), abstract_device=device)):
+        traced = jax.jit(step).trace(state, weights, StepInput(batch, np.zeros((1, 2), np.uint32), 1.0))
+        text = traced.lower(lowering_platforms=(platform,)).as_text()
+    calls = [line for line in text.splitlines() if "custom_call" in line and target in line]
+    assert all(any(f"sweep_{direction}_step" in call for call in calls) for direction in ("forward", "backward"))
+    assert "stablehlo.while" not in text
+
+
+@pytest.mark.parametrize("recipe", RECIPES)
+def test_a_model_gives_the_same_logits_and_state_with_either_scan(recipe):
+    options = {"resets": TOKENS < 6, "lengths": np.array([12, 5, 1])}
+    results, stored = {}, {}
+    for scan in ("auto", "kernel"):
+        settings, model = built(recipe, scan)
+        traced = jax.jit(model.__call__).trace(params := random_params(model), TOKENS, **options)
+        assert bool(equations(traced.jaxpr, "pallas_call")) == (scan == "kernel")
+        results[scan] = jax.tree.leaves(traced.lower().compile()(params, TOKENS, **options))
+        stored[scan] = model_settings(settings, model)
+    assert stored["auto"] == stored["kernel"]
+    for ours, theirs in zip(results["kernel"], results["auto"], strict=True):
+        np.testing.assert_allclose(ours, theirs, rtol=1e-4, atol=1e-5)

@@ -1,0 +1,144 @@
+import functools
+import json
+import subprocess
+import sys
+
+import jax
+import jax.numpy as jnp
+import pytest
+
+from ssmjax import recipes
+from ssmjax.models.registry import build_model, with_fastest_scan
+from ssmjax.ops import kernels, scans
+from ssmjax.ops.exclusive import exclusive_scan
+from tests.support import SMALL_SSM
+
+pytestmark = pytest.mark.numerical
+
+compare_small = functools.partial(scans.compare_scans, 2, 3)
+
+
+@pytest.fixture
+def gpu(monkeypatch, tmp_path):
+    """Passes the CPU off as a GPU, on which the kernel takes a second. Returns the widths that were probed."""
+    probed = []
+
+    def compare(width):
+        probed.append(width)
+        return {"lax_seconds": 2.0, "kernel_seconds": 1.0, "matches": True, "reason": "it is faster"}
+
+    monkeypatch.setenv("SSMJAX_CACHE", str(tmp_path))
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+    monkeypatch.setattr(scans, "compare_scans", compare)
+    return probed
+
+
+def chosen(changes):
+    settings = recipes.load_recipe("ssm-tiny", SMALL_SSM | changes)
+    model, reason = with_fastest_scan(build_model(settings, 32), settings)
+    return model.scan, reason
+
+
+def wrong_gradient(initial, decay, drive, keep):
+    return exclusive_scan(jax.lax.stop_gradient(initial), decay, drive, keep)
+
+
+def wrong_at_other_lengths(*inputs):
+    return exclusive_scan(*inputs) * (1 if len(inputs[1]) == 3 else jnp.nan)
+
+
+def slow(*inputs):
+    delay = jax.lax.fori_loop(0, 500_000, lambda _, x: jnp.cos(x), jax.lax.stop_gradient(inputs[0].sum()))
+    return exclusive_scan(*inputs) + 0 * delay
+
+
+def raising(*inputs):
+    raise NotImplementedError("no such\ninstruction")
+
+
+@pytest.mark.parametrize(
+    ("kernel", "words"),
+    [
+        (wrong_gradient, "results differ"),
+        (wrong_at_other_lengths, "results differ"),
+        (slow, "ran at 0."),
+        (raising, "NotImplementedError: no such instruction"),
+    ],
+)
+def test_auto_refuses_a_kernel_and_remembers_why(gpu, monkeypatch, kernel, words):
+    monkeypatch.setattr(scans, "compare_scans", compare_small)
+    monkeypatch.setattr(scans, "_import_kernel", lambda: kernel)
+    scan, reason = scans.choose_scan("auto", 8)
+    assert scan == "lax" and words in reason
+    monkeypatch.setattr(scans, "compare_scans", raising)
+    assert scans.choose_scan("auto", 8) == (scan, reason)
+
+
+def test_auto_takes_the_real_kernel_where_it_is_faster(gpu, monkeypatch):
+    monkeypatch.setattr(scans, "compare_scans", compare_small)
+    monkeypatch.setattr(scans, "exclusive_scan", slow)
+    scan, reason = scans.choose_scan("auto", 8)
+    assert scan == "kernel", reason
+
+
+def test_a_verdict_holds_for_one_width_and_one_version(gpu, monkeypatch):
+    assert chosen({}) == chosen({}) == chosen({"model.heads": 2}) == ("kernel", "Using the fused scan: it is faster.")
+    for module, name in ((kernels, "VERSION"), (jax, "__version__")):
+        monkeypatch.setattr(module, name, "next")
+        chosen({})
+    assert gpu == [16, 8, 16, 16]
+
+
+@pytest.mark.parametrize("damage", [b"", b"\xff", b"[]", b'{"wins": "no", "reason": ""}'])
+def test_a_damaged_verdict_is_replaced(gpu, tmp_path, damage):
+    scans.choose_scan("auto", 8)
+    (path,) = tmp_path.glob("scans/*")
+    path.write_bytes(damage)
+    assert [scans.choose_scan("auto", 8)[0] for _ in range(2)] == ["kernel"] * 2
+    assert gpu == [8, 8]
+
+
+def test_an_unwritable_cache_is_harmless(gpu, tmp_path):
+    (tmp_path / "scans").write_text("a file where the folder should be")
+    assert scans.choose_scan("auto", 8)[0] == "kernel"
+
+
+def test_a_probe_that_is_interrupted_is_repeated_and_one_that_crashes_is_not(gpu, monkeypatch):
+    def interrupted(width):
+        scan, reason = scans.choose_scan("auto", width)  # what the next process finds, should this one die here
+        assert scan == "lax" and "never finished" in reason
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(scans, "compare_scans", interrupted)
+        scans.choose_scan("auto", 8)
+    assert scans.choose_scan("auto", 8)[0] == "kernel"
+
+
+def test_nothing_is_probed_where_there_is_no_choice(gpu, monkeypatch):
+    assert chosen({"scan": "lax"}) == chosen({"model.recurrence": "linear"}) == ("lax", None)
+    assert chosen({"scan": "kernel"}) == ("kernel", None)
+    monkeypatch.setattr(jax, "device_count", lambda: 4)
+    for wanted in ("auto", "kernel"):
+        scan, reason = chosen({"scan": wanted})
+        assert scan == "lax" and "several devices" in reason
+    assert not gpu
+
+
+def test_without_pallas_lax_is_used(gpu, monkeypatch):
+    monkeypatch.setitem(sys.modules, "ssmjax.ops.kernels.exclusive", None)
+    assert scans.find_scan("kernel") is exclusive_scan
+    scan, reason = chosen({"scan": "kernel"})
+    assert scan == "lax" and "Pallas cannot be imported" in reason
+
+
+def test_a_cpu_neither_imports_pallas_nor_times_the_kernel():
+    program = """
+import json, sys
+from ssmjax.ops import scans
+report = scans.compare_scans(2, 3, 8)
+print(json.dumps([report, scans.choose_scan("auto", 8), "jax.experimental.pallas" in sys.modules]))
+"""
+    report, choice, imported = json.loads(subprocess.check_output([sys.executable, "-c", program]))
+    assert report["lax_seconds"] > 0 and report["kernel_seconds"] is None and report["matches"] is None
+    assert choice == ["lax", None] and not imported
