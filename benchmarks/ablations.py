@@ -26,7 +26,7 @@ def main() -> None:
     parser.add_argument("text", type=Path)
     parser.add_argument("--recipe", default="ssm-tiny")
     parser.add_argument("--only", nargs="+", default=list(VARIANTS), choices=list(VARIANTS))
-    parser.add_argument("--adamw-rates", nargs="+", type=float, default=[0.004, 0.01, 0.025])
+    parser.add_argument("--adamw-rates", nargs="+", type=float, default=[0.002, 0.004, 0.01, 0.025])
     options = parser.parse_args()
     ssmjax.tune_process()
 

@@ -4,7 +4,6 @@ A name is built in, or `package.module:attribute`, or `path/to/file.py:attribute
 """
 
 import dataclasses
-import functools
 import hashlib
 import importlib
 import re
@@ -20,6 +19,7 @@ from ssmjax.validation import build
 T = TypeVar("T")
 
 _FILE_REFERENCE = re.compile(r"(.+\.py):(\w+)")
+_FILES_RUN: dict[str, tuple[bytes, types.ModuleType]] = {}
 
 
 def resolve(kind: str, name: str, built_in: Mapping[str, Any]) -> Any:
@@ -56,12 +56,18 @@ def run_file(path: Path) -> types.ModuleType:
         raise UserError(f"{path}, line {error.lineno}: {error.msg}. Correct the file.") from error
 
 
-@functools.cache
 def _run_source(source: bytes, filename: str) -> types.ModuleType:
+    known_source, known_module = _FILES_RUN.get(filename, (None, None))
+    if known_module is not None and known_source == source:
+        return known_module
     module = types.ModuleType(f"ssmjax_plugin_{hashlib.sha256(source).hexdigest()[:16]}")
     module.__file__ = filename
     sys.modules[module.__name__] = module  # dataclasses look their module up
     exec(compile(source, filename, "exec"), module.__dict__)
+    # Compiled programs know a model by its settings, which name this file and do not show that it was edited.
+    if filename in _FILES_RUN and "jax" in sys.modules:
+        sys.modules["jax"].clear_caches()
+    _FILES_RUN[filename] = source, module
     return module
 
 

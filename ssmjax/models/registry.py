@@ -3,6 +3,8 @@
 import dataclasses
 from typing import Any
 
+import jax
+
 from ssmjax import plugins
 from ssmjax.config import Settings
 from ssmjax.errors import UserError
@@ -23,7 +25,7 @@ def build_model(settings: Settings, vocabulary_size: int) -> LanguageModel:
     of_the_run = {
         "precision": resolve_precision(settings.precision),
         "rematerialize": settings.rematerialize,
-        "scan": "kernel" if settings.scan == "kernel" else "lax",
+        "scan": "kernel" if settings.scan == "kernel" and jax.device_count() == 1 else "lax",
     }
     options = {"vocabulary_size": vocabulary_size, **settings.model, **of_the_run}
     model = plugins.create(LanguageModel, options, MODELS, "model")  # type: ignore[type-abstract]

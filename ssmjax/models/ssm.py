@@ -1,6 +1,7 @@
 """A language model that stacks the latent cell's ideas: a local mixer, a bounded valve and the exclusive update."""
 
 import functools
+import operator
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -41,7 +42,7 @@ class Timeline(NamedTuple):
 class SSM(LanguageModel):
     depth: Count = 2  # the size dial
     width: Natural = 0  # 0: 64 for each block
-    heads: Count = 1
+    heads: Natural = 1  # 0: one for every 64 channels
     expansion: Count = 3
     recurrence: str = "exclusive"
     ngrams: Natural = 0  # tables for the last 2, 3, ... tokens
@@ -53,6 +54,7 @@ class SSM(LanguageModel):
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "width", self.width or 64 * self.depth)
+        object.__setattr__(self, "heads", self.heads or max(1, self.width // 64))
         for name in ("heads", "ngrams"):
             if self.width % (getattr(self, name) or 1):
                 raise UserError(f"model.{name} is {getattr(self, name)}, but it must divide the width, {self.width}.")
@@ -92,15 +94,28 @@ class SSM(LanguageModel):
         timeline = Timeline(lengths, None if resets is None else ~resets.T[..., None])
         noise = None if key is None else jax.random.key_data(key)
         x, ngrams = self._embed(params["embedding"], tokens.T, state["ngrams"], timeline, noise)
-        # Jitted so that the block is traced and differentiated once, however deep the stack.
-        block = jax.jit(jax.checkpoint(Block(self).apply) if self.rematerialize else Block(self).apply)
-        blocks = []
+        layers = []
         for n, before in enumerate(state["blocks"]):
             noise = None if noise is None else scramble(noise + 1)
-            with jax.named_scope(f"block_{n}"):
-                x, after = block({"params": params[f"block_{n}"]}, x, before, timeline, noise)
-            blocks.append(after)
+            layers.append((params[f"block_{n}"], before, noise))
+        x, blocks = (self._run_recomputed if self.rematerialize else self._run)(x, layers, timeline)
         return rms_norm(x).swapaxes(0, 1), {"ngrams": ngrams, "blocks": blocks}
+
+    def _run(self, x: Frames, layers: list[tuple], timeline: Timeline) -> tuple[Frames, State]:
+        states = []
+        for n, layer in enumerate(layers):
+            with jax.named_scope(f"block_{n}"):
+                x, after = _run_block(self, timeline, x, layer)
+            states.append(after)
+        return x, states
+
+    def _run_recomputed(self, x: Frames, layers: list[tuple], timeline: Timeline) -> tuple[Frames, State]:
+        """As a loop over the blocks. Unrolled, XLA's CPU compiler merges the recomputation away and saves nothing."""
+        if len(x) == 1:  # decoding, which should not copy the weights for every token
+            return self._run(x, layers, timeline)
+        block = jax.checkpoint(functools.partial(_run_block, self, timeline), prevent_cse=False)
+        x, states = jax.lax.scan(block, x, jax.tree.map(lambda *each: jnp.stack(each), *layers))
+        return x, [jax.tree.map(operator.itemgetter(n), states) for n in range(self.depth)]
 
     @jax.named_scope("logits")
     def logits(self, params: Params, features: Float[Array, "*rows width"]) -> Float[Array, "*rows vocab"]:
@@ -124,6 +139,13 @@ class SSM(LanguageModel):
         # Whole rows are dropped, as those of an n-gram that training never saw will be missing.
         found *= dropout(jnp.ones((*rows.shape, 1)), self.ngram_dropout, noise)
         return x + found.reshape(x.shape), onward
+
+
+# Jitted so that a block is traced and differentiated once, however deep the stack.
+@functools.partial(jax.jit, static_argnums=0)
+def _run_block(model: SSM, timeline: Timeline, x: Frames, layer: tuple) -> tuple[Frames, State]:
+    weights, state, noise = layer
+    return Block(model).apply({"params": weights}, x, state, timeline, noise)  # type: ignore[return-value]
 
 
 class Block(Layer):

@@ -17,7 +17,7 @@ from tests.support import losses as logged
 
 def planned(recipe, changes, stage=()):
     """A stage, and weights that take no memory."""
-    settings = recipes.load_recipe(recipe, {"data.tokenizer": "byte", "precision": "fp32"} | changes, stage)
+    settings = recipes.load_recipe(recipe, {"data.tokenizer": "ascii", "precision": "fp32"} | changes, stage)
     corpus = load_corpus(settings.data, ssmjax.Reporter())
     model = build_model(settings, corpus.tokenizer.vocabulary_size)
     weights = jax.tree.map(
@@ -26,14 +26,18 @@ def planned(recipe, changes, stage=()):
     return Stage(settings.stages[0], model, corpus, settings), weights
 
 
-@pytest.mark.parametrize(
-    ("recipe", "stage"),
-    [("ssm-base", "pretrain"), *(("dlm-notebook", it) for it in ("manifold", "base", "latent", "adapter"))],
-)
-def test_the_recipes_fit_three_quarters_of_8_gb_whole(recipe, stage):
-    stage, weights = planned(recipe, {"model": ssmjax.describe(recipe)["settings"]["model"]}, [stage])
+@pytest.mark.parametrize("name", ["pretrain", "manifold", "base", "latent", "adapter"])
+def test_ssm_base_and_dlm_notebook_fit_three_quarters_of_8_gb_whole(name):
+    recipe = "ssm-base" if name == "pretrain" else "dlm-notebook"
+    stage, weights = planned(recipe, {"model": ssmjax.describe(recipe)["settings"]["model"]}, [name])
     assert 1e7 < fit(stage, weights, memory_budget("8GB")) <= 6e9
     assert stage.micro_batch == stage.settings.batch_size
+
+
+def test_rematerialisation_saves_memory():
+    settings = {"model.depth": 4, "model.width": 32, "model.ngrams": 0, "optimizer": "adamw"}
+    kept, recomputed = (fit(*planned("ssm-small", settings | {"rematerialize": it}), 10**12) for it in (False, True))
+    assert recomputed < 0.6 * kept
 
 
 def test_a_vocabulary_of_100_352_at_32_x_512_is_split_to_fit_8_gb():
@@ -82,16 +86,18 @@ def test_the_chunked_loss_equals_the_whole_one(monkeypatch):
 @pytest.mark.parametrize("changes", [{}, {"rematerialize": True, "accumulation": 3}])
 def test_a_step_counts_six_operations_a_weight_and_token(changes):
     stage, weights = planned("ssm-tiny", SMALL_SSM | changes)
-    assert peaks.model_operations(stage.trace(weights)) == 6 * (10 * 16 * 16 + 16 * 256) * stage.tokens_a_step
+    assert peaks.model_operations(stage.trace(weights)) == 6 * (10 * 16 * 16 + 16 * 128) * stage.tokens_a_step
 
 
 def test_mfu_is_unknown_until_it_is_given_or_measured(cli, corpus, tmp_path, monkeypatch):
     monkeypatch.setenv("SSMJAX_CACHE", str(tmp_path / "cache"))
     run = tmp_path / "run"
-    assert "unknown" in cli("train", "ssm-tiny", "--data", corpus, "--out", run, *flags(SMALL_SSM | {"steps": 1})).out
+    assert (
+        "  unknown\n" in cli("train", "ssm-tiny", "--data", corpus, "--out", run, *flags(SMALL_SSM | {"steps": 1})).out
+    )
     cli("resume", run, "--steps", 2, "--set", "peak_tflops=1e-4")
     peaks.measure_ceiling("fp32")
-    assert "unknown" not in cli("resume", run, "--steps", 3, "--set", "peak_tflops=none").out
+    assert "%\n" in cli("resume", run, "--steps", 3, "--set", "peak_tflops=none").out
     unknown, given, measured = ssmjax.read_metrics(run)
     assert unknown["mfu"] is None
     assert given["mfu"] == pytest.approx(6 * 6656 * 64 / given["seconds"] / 1e8, rel=0.05)

@@ -20,7 +20,7 @@ pytestmark = pytest.mark.numerical
 EXAMPLES = {
     "dlm": DLM(vocabulary_size=260, width=12, rank=5),
     "ssm": SSM(vocabulary_size=260, depth=2, width=12, heads=2, ngrams=3, ngram_rows=50, dropout=0.1),
-    "ssm-linear": SSM(vocabulary_size=260, depth=1, width=12, recurrence="linear"),
+    "ssm-linear": SSM(vocabulary_size=260, depth=2, width=12, recurrence="linear", rematerialize=True),
 }
 BYTES = named_tokenizer("byte")
 TOKENS = np.random.default_rng(0).integers(256, size=(2, 65)).astype(np.int32)

@@ -57,7 +57,7 @@ def test_logits_match_float64(changes, tolerance):
 
 
 def test_rematerialisation_and_a_plain_cell_change_no_gradient():
-    model = dataclasses.replace(MODEL, depth=1, dropout=0.2)
+    model = dataclasses.replace(MODEL, dropout=0.2)
     params = random_params(model)
 
     def gradient(model):
@@ -89,3 +89,12 @@ def test_sizes_that_do_not_fit_are_refused():
         dataclasses.replace(MODEL, heads=3)
     with pytest.raises(UserError, match="Did you mean 'linear'"):
         dataclasses.replace(MODEL, recurrence="lineer")
+
+
+def test_an_edited_recurrence_takes_effect_in_the_same_process(tmp_path):
+    results = []
+    for update in ("drive", "-drive"):
+        (tmp_path / "mine.py").write_text(f"def cell(state, decay, drive):\n    return {update}")
+        model = dataclasses.replace(MODEL, depth=1, recurrence=f"{tmp_path / 'mine.py'}:cell")
+        results.append(model(random_params(model), TOKENS)[0])
+    assert not np.allclose(*results)
