@@ -52,4 +52,4 @@ def env(device: options.Device = None) -> None:
         for choice in choices:
             if variable == ("XLA_FLAGS" if choice.name.startswith("--") else choice.name):
                 print(f"# {choice.name}: {choice.reason}")
-        print(f"export {variable}={shlex.quote(value)}" if value else f"unset {variable}")
+        print(f"export {variable}={shlex.quote(value)}")

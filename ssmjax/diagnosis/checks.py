@@ -65,12 +65,12 @@ def products() -> dict[str, Any]:
 
 
 def training_speed() -> dict[str, Any]:
-    """Real steps of the recipe that suits the device."""
+    """Real steps of the recipe that suits the device, without the kernel, whose crash must not cost this figure."""
     on_cpu = jax.local_devices()[0].platform == "cpu"
     if on_cpu:
         measure_ceiling(resolve_precision("auto"))
     recipe = "ssm-small" if on_cpu else "ssm-base"
-    settings = {"steps": 25, "accumulation": 1, "samples.tokens": 0, "data.validation_fraction": 0}
+    settings = {"steps": 25, "accumulation": 1, "scan": "lax", "samples.tokens": 0, "data.validation_fraction": 0}
     # The recipe's own size, without the wait for its tokenizer.
     sizes = {
         "data.tokenizer": "byte",

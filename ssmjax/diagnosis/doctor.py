@@ -21,6 +21,7 @@ _CHILD = (
     "import sys, ssmjax; ssmjax.tune_process(); ssmjax.use_device(sys.argv[1]);"
     "from ssmjax.diagnosis import checks; checks.main(sys.argv[2:])"
 )
+_WITHOUT_KERNEL = "Train with --set scan=lax."
 _REMEDIES = {
     "hipErrorNoBinaryForGpu|invalid device function|HSA_STATUS_ERROR_INVALID_ISA": (
         "ROCm has no kernels for this card. On an RX 7600, try HSA_OVERRIDE_GFX_VERSION=11.0.0, and also empty."
@@ -46,11 +47,14 @@ def doctor(device: str | None = None, *, bench: bool = False, reporter: Reporter
         cause, _, remedy = str(error).partition(". ")
         problems.append({"cause": f"{cause}.", "remedy": remedy})
     else:
-        checks = ["devices", "scan", "products", *(["scan_speed", "training_speed"] if bench else [])]
+        checks = ["devices", "scan", "products", *(["training_speed", "scan_speed"] if bench else [])]
         reporter.note(f"Checking {', '.join(checks)} ...")
         accepted = {"XLA_FLAGS": " ".join(flag for flag in flags if flag not in rejected)}
+        accepted["JAX_TRACEBACK_FILTERING"] = "off"  # or the last line is JAX's note about filtering
         results, problem = _run_checks(name, checks, accepted)
         problems += [problem] if problem else []
+        if results.get("scan_speed", {}).get("matches") is False:
+            problems.append({"cause": "The fused scan gives wrong results here.", "remedy": _WITHOUT_KERNEL})
     versions = {
         package: version for package, version in sorted(evidence.installed().items()) if _PACKAGES.match(package)
     }
@@ -99,9 +103,11 @@ def _run_checks(name: str, checks: list[str], variables: Mapping[str, str]) -> t
         general = "On an RDNA3 card, try XLA_FLAGS=--xla_gpu_enable_command_buffer= or --device rx7600. " + general
     if presets.PRESETS[name].platform != "cpu":
         general += " Meanwhile, --device cpu works without them."
+    if lines and lines[-1]["check"] == "scan_speed":
+        general = _WITHOUT_KERNEL
     remedy = next((remedy for pattern, remedy in _REMEDIES.items() if re.search(pattern, errors)), general)
     last_words = f": {errors.splitlines()[-1][:400]}" if errors else "."
-    return results, {"cause": f"{place} {ending}{last_words}", "remedy": remedy}
+    return results, {"cause": f"{place} {ending}{last_words}", "remedy": remedy, "log": errors[-4000:]}
 
 
 def _host_memory() -> int | None:

@@ -7,6 +7,7 @@ from importlib import metadata
 from pathlib import Path
 
 ROOT = Path("/")
+GFX1102 = 110002  # the RX 7600
 _GOOGLE = "0x1ae0"
 _TPU_CHIPS = {"0x0027", "0x0056", "0x005e", "0x0062", "0x0063", "0x006f", "0x0076", "0x007c", "0x0083"}
 
@@ -33,13 +34,21 @@ def accelerators() -> list[str]:
     for vendor in ROOT.glob("sys/bus/pci/devices/*/vendor"):
         if _read(vendor) == _GOOGLE and _read(vendor.with_name("device")) in _TPU_CHIPS:
             found.append("tpu")
-    if any((ROOT / "dev" / name).exists() for name in ("nvidiactl", "nvidia0", "dxg")):  # dxg: WSL
+    if any((ROOT / "dev" / name).exists() for name in ("nvidiactl", "nvidia0")):
         cards = map(_read, ROOT.glob("proc/driver/nvidia/gpus/*/information"))
         found.append("a100" if any(re.search(r"\bA100\b", card) for card in cards) else "cuda")
     if (ROOT / "dev/kfd").exists():
-        nodes = map(_read, ROOT.glob("sys/class/kfd/kfd/topology/nodes/*/properties"))
-        found.append("rx7600" if any("gfx_target_version 110002" in node for node in nodes) else "rocm")
+        found.append("rx7600" if GFX1102 in amd_targets() else "rocm")
+    if (ROOT / "dev/dxg").exists():  # WSL, where any maker's card looks the same
+        found += ["cuda", "rocm"]
     return list(dict.fromkeys(found))
+
+
+def amd_targets() -> list[int]:
+    """The architecture of each AMD GPU, in ROCm's order."""
+    nodes = sorted(ROOT.glob("sys/class/kfd/kfd/topology/nodes/[0-9]*"), key=lambda node: int(node.name))
+    found = (re.search(r"gfx_target_version ([1-9]\d*)", _read(node / "properties")) for node in nodes)
+    return [int(match[1]) for match in found if match]
 
 
 def rocm_version() -> tuple[int, ...]:

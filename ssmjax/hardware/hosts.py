@@ -1,5 +1,7 @@
 """Several processes as one run. With one process, all of this costs nothing."""
 
+import os
+import re
 from typing import Any
 
 import jax
@@ -14,6 +16,8 @@ def join_hosts(coordinator: str | None = None, processes: int | None = None, pro
 
     With no arguments JAX finds them itself, from Slurm's variables or a cloud's metadata service.
     """
+    # That service would swallow SIGTERM whenever training is not there to handle it.
+    jax.config.update("jax_enable_preemption_service", False)
     if coordinator is None and processes is None and process_id is None:
         try:
             return jax.distributed.initialize()
@@ -23,11 +27,13 @@ def join_hosts(coordinator: str | None = None, processes: int | None = None, pro
         raise UserError("Give all of --coordinator HOST:PORT, --processes N and --process-id, from 0 to N - 1.")
     if not coordinator.rpartition(":")[2].isdigit():
         raise UserError(f"--coordinator {coordinator} has no port. Write it as HOST:PORT.")
+    # JAX listens on every interface. An address can narrow that; a host's own name may resolve to loopback.
+    exact = re.fullmatch(r"(localhost|[\d.]+|\[.*\]):\d+", coordinator)
     jax.distributed.initialize(
         coordinator,
         processes,
         process_id,
-        coordinator_bind_address=coordinator,  # JAX would listen on every interface
+        coordinator_bind_address=os.environ.get("JAX_COORDINATOR_BIND_ADDRESS") or (coordinator if exact else None),
         cluster_detection_method="deactivate",
     )
 
@@ -49,6 +55,13 @@ def agree(step: int, *wishes: bool) -> tuple[bool, ...]:
     if step % 10:
         return (False,) * len(wishes)
     return tuple(multihost_utils.process_allgather(np.array(wishes)).any(axis=0).tolist())
+
+
+def least(value: int) -> int:
+    """The smallest of the processes' values."""
+    if jax.process_count() == 1:
+        return value
+    return int(multihost_utils.process_allgather(np.float32(value)).min())
 
 
 def to_host(tree: Any) -> Any:

@@ -7,6 +7,7 @@ from typing import Any
 import jax
 
 from ssmjax.errors import UserError
+from ssmjax.hardware.hosts import least
 
 _SHARE_OF_A_CARD = 0.75  # as the presets leave a quarter to the desktop and the driver
 _SHARE_OF_THE_ALLOCATOR = 0.9  # the rest is for fragmentation, prefetched batches and evaluation
@@ -15,13 +16,14 @@ _UNITS = {"mb": 10**6, "gb": 10**9, "mib": 2**20, "gib": 2**30}
 
 def memory_budget(memory: str | None) -> int | None:
     """The bytes that a step may use on each device, or None where there is no stated limit, as on a CPU."""
-    if memory is None:
-        limit = (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit")
-        return int(_SHARE_OF_THE_ALLOCATOR * limit) if limit else None
-    match = re.fullmatch(r"(\d+(?:\.\d+)?) ?([mg]i?b)", memory.strip().lower())
-    if not match:
-        raise UserError(f"--memory {memory!r} is not a size. Write it like 8GB or 512MiB.")
-    return int(_SHARE_OF_A_CARD * float(match[1]) * _UNITS[match[2]])
+    limit = (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit")
+    budgets = [_SHARE_OF_THE_ALLOCATOR * limit] if limit else []
+    if memory is not None:
+        match = re.fullmatch(r"(\d+(?:\.\d+)?) ?([mg]i?b)", memory.strip().lower())
+        if not match:
+            raise UserError(f"--memory {memory!r} is not a size. Write it like 8GB or 512MiB.")
+        budgets.append(_SHARE_OF_A_CARD * float(match[1]) * _UNITS[match[2]])
+    return least(int(min(budgets))) if budgets else None  # every host must split the batch alike
 
 
 def memory_needed(compiled: Any) -> tuple[int, int]:

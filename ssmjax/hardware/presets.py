@@ -43,6 +43,11 @@ _AS_GFX1100 = Choice(
     "11.0.0",
     "ROCm before 7.14 has no kernels for gfx1102, but runs gfx1100's. Set it empty to turn this off.",
 )
+# A user who has set the second has decided the first. JAX even refuses to start with both fractions.
+_OTHER_NAMES = {
+    "XLA_CLIENT_MEM_FRACTION": "XLA_PYTHON_CLIENT_MEM_FRACTION",
+    "ROCR_VISIBLE_DEVICES": "HIP_VISIBLE_DEVICES",
+}
 
 PRESETS = {
     "cpu": Preset("cpu", (WHOLE_SCANS, _BY_DEVICE)),
@@ -100,7 +105,12 @@ def choices_of(name: str) -> list[Choice]:
     preset = PRESETS[name]
     platforms = "cpu" if preset.platform == "cpu" else f"{preset.platform},cpu"
     first = Choice("JAX_PLATFORMS", platforms, "A named platform has to start: JAX would otherwise go on without it.")
-    return [first, *(it for it in preset.choices if it is not _AS_GFX1100 or evidence.rocm_version() < (7, 14))]
+    choices = [first, *(it for it in preset.choices if it is not _AS_GFX1100 or evidence.rocm_version() < (7, 14))]
+    targets = evidence.amd_targets() if name == "rx7600" else []
+    cards = [str(index) for index, target in enumerate(targets) if target == evidence.GFX1102]
+    if 0 < len(cards) < len(targets):
+        choices.append(Choice("ROCR_VISIBLE_DEVICES", ",".join(cards), "Hides other GPUs, such as a Ryzen's own."))
+    return choices
 
 
 def merge(choices: list[Choice], environment: Mapping[str, str]) -> dict[str, str]:
@@ -111,7 +121,6 @@ def merge(choices: list[Choice], environment: Mapping[str, str]) -> dict[str, st
             if not any(flag.partition("=")[0] == choice.name for flag in flags):
                 flags.append(f"{choice.name}={choice.value}")
             variables["XLA_FLAGS"] = " ".join(flags)
-        # JAX refuses to start if the fraction is set under both its old name and its new one.
-        elif not (choice.name == "XLA_CLIENT_MEM_FRACTION" and "XLA_PYTHON_CLIENT_MEM_FRACTION" in environment):
+        elif _OTHER_NAMES.get(choice.name, "") not in environment:
             variables[choice.name] = environment.get(choice.name, choice.value)
     return variables

@@ -145,7 +145,7 @@ class SSM(LanguageModel):
 @functools.partial(jax.jit, static_argnums=0)
 def _run_block(model: SSM, timeline: Timeline, x: Frames, layer: tuple) -> tuple[Frames, State]:
     weights, state, noise = layer
-    return Block(model).apply({"params": weights}, x, state, timeline, noise)  # type: ignore[return-value]
+    return Block(model).apply({"params": weights}, x, state, timeline, noise)
 
 
 class Block(Layer):

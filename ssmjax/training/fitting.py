@@ -27,5 +27,6 @@ def fit(stage: Stage, weights: Params, budget: int) -> int:
         scratch_a_row = scratch / size
     raise UserError(
         f"Stage {stage.settings.name} needs {(lasting + scratch) / 1e6:,.0f} MB for one row on each device, and may "
-        f"use {budget / 1e6:,.0f} MB. Add --set rematerialize=true, lower --seq-len, or choose a smaller model."
+        f"use {budget / 1e6:,.0f} MB. Raise --memory if the run was given one, add --set rematerialize=true, "
+        "lower --seq-len, or choose a smaller model."
     )

@@ -1,3 +1,5 @@
+import time
+
 import jax
 import numpy as np
 import pytest
@@ -97,16 +99,15 @@ def test_mfu_is_unknown_until_it_is_given_or_measured(cli, corpus, tmp_path, mon
     )
     cli("resume", run, "--steps", 2, "--set", "peak_tflops=1e-4")
     peaks.measure_ceiling("fp32")
+    clock, trace, skipped = time.perf_counter, Stage.trace, []  # make compiling seem to take 1,000 s
+    monkeypatch.setattr(time, "perf_counter", lambda: clock() + sum(skipped))
+    monkeypatch.setattr(Stage, "trace", lambda *arguments: skipped.append(1000) or trace(*arguments))
     assert "%\n" in cli("resume", run, "--steps", 3, "--set", "peak_tflops=none").out
     unknown, given, measured = ssmjax.read_metrics(run)
     assert unknown["mfu"] is None
     assert given["mfu"] == pytest.approx(6 * 6656 * 64 / given["seconds"] / 1e8, rel=0.05)
     assert measured["mfu"] is not None
-    # Compilation is reported beside the steps' time, and is not in it.
-    assert ssmjax.describe(run)["progress"]["stages"]["pretrain"]["seconds"] == pytest.approx(
-        unknown["seconds"] + given["seconds"] + measured["seconds"], abs=1e-5
-    )
-    assert unknown["compile_seconds"] > 0
+    assert measured["seconds"] < 100 < measured["compile_seconds"]
 
 
 @pytest.mark.parametrize(

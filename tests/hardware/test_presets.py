@@ -82,13 +82,27 @@ def test_the_rx7600_passes_as_gfx1100_only_on_an_old_rocm(machine, version, expe
     assert selection.variables_for("rx7600", {}).get("HSA_OVERRIDE_GFX_VERSION") == expected
 
 
+def test_an_integrated_gpu_is_hidden_from_the_rx7600s_preset(machine):
+    machine(RX7600)
+    assert "ROCR_VISIBLE_DEVICES" not in selection.variables_for("rx7600", {})
+    nodes = {0: 0, 1: 100306, 2: 110002}  # the CPU, its graphics, the card
+    machine({f"sys/class/kfd/kfd/topology/nodes/{n}/properties": f"gfx_target_version {it}" for n, it in nodes.items()})
+    assert selection.variables_for("rx7600", {})["ROCR_VISIBLE_DEVICES"] == "1"
+    assert "ROCR_VISIBLE_DEVICES" not in selection.variables_for("rx7600", {"HIP_VISIBLE_DEVICES": "0"})
+
+
+def test_under_wsl_the_installed_plugin_decides(machine):
+    machine({"dev/dxg": ""}, packages={"jax-rocm7-plugin": "1"})
+    assert presets.detect({}) == ("rocm", None)
+
+
 def test_a_shell_reads_what_env_prints(cli, machine, monkeypatch):
     machine(RX7600)
     monkeypatch.setenv("XLA_FLAGS", "--mine='$(false)'")
     monkeypatch.setenv("HSA_OVERRIDE_GFX_VERSION", "")
     script = (
         cli("env", "--device", "rx7600").out
-        + 'echo "${HSA_OVERRIDE_GFX_VERSION-off} $XLA_CLIENT_MEM_FRACTION $XLA_FLAGS"'
+        + 'echo "${HSA_OVERRIDE_GFX_VERSION:-off} $XLA_CLIENT_MEM_FRACTION $XLA_FLAGS"'
     )
     shown = subprocess.run(["sh", "-e"], input=script, capture_output=True, text=True, check=True).stdout
     assert shown.startswith("off 0.75 --mine='$(false)' --xla_gpu_autotune_level=0 ")

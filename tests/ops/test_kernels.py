@@ -46,7 +46,8 @@ def test_the_training_step_lowers_with_the_kernel_in_it(recipe, stage, platform)
         text = traced.lower(lowering_platforms=(platform,)).as_text()
     calls = [line for line in text.splitlines() if "custom_call" in line and target in line]
     assert all(any(f"sweep_{direction}_step" in call for call in calls) for direction in ("forward", "backward"))
-    assert "stablehlo.while" not in text
+    # The only loops left are those over recomputed blocks, forward and backward.
+    assert text.count("stablehlo.while") == 2 * model.rematerialize
 
 
 @pytest.mark.parametrize("recipe", RECIPES)
