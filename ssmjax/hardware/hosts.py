@@ -18,6 +18,8 @@ def join_hosts(coordinator: str | None = None, processes: int | None = None, pro
     """
     # That service would swallow SIGTERM whenever training is not there to handle it.
     jax.config.update("jax_enable_preemption_service", False)
+    # Only process 0 fills the cache, and on jax 0.12 its cached programs deadlock with the others' fresh ones.
+    jax.config.update("jax_enable_compilation_cache", False)
     if coordinator is None and processes is None and process_id is None:
         try:
             return jax.distributed.initialize()
