@@ -37,6 +37,8 @@ class Placement:
         return np.split(np.arange(pieces * rows).reshape(pieces, rows), jax.process_count(), 1)[jax.process_index()]
 
     def join_rows(self, own: Any) -> Any:
+        if jax.process_count() == 1:  # the step takes NumPy arrays, for a fraction of the host's time
+            return own
         return jax.tree.map(lambda x: jax.make_array_from_process_local_data(self.by_rows, x), own)
 
 
