@@ -3,6 +3,8 @@
 import ctypes
 import os
 import platform
+from contextlib import suppress
+from pathlib import Path
 
 from ssmjax.files import cache_folder
 from ssmjax.hardware import presets
@@ -14,9 +16,19 @@ def tune_process() -> None:
     """Make this process train as fast as the command line does. Call it before importing JAX."""
     _keep_freed_memory()
     os.environ.update(presets.merge([presets.WHOLE_SCANS], os.environ))
+    _drop_half_written(cache_folder("compiled"))
     os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(cache_folder("compiled")))
     os.environ.setdefault("JAX_COMPILATION_CACHE_MAX_SIZE", str(2**30))
     os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0.1")
+
+
+def _drop_half_written(cache: Path) -> None:
+    """A kill can leave a compiled program without its time stamp, and JAX then fails to cache any other."""
+    with suppress(OSError):
+        names = set(os.listdir(cache))
+        for name in names:
+            if name.endswith("-cache") and f"{name.removesuffix('-cache')}-atime" not in names:
+                (cache / name).unlink()
 
 
 def _keep_freed_memory() -> None:
