@@ -59,6 +59,7 @@ class StageSettings:
     accumulation: Count = 1
     seq_len: Count = 64
     order: Literal["shuffled", "random", "stream", "blocks", "lines"] = "shuffled"
+    batch_starts: str | None = None  # a file of where each row starts, which takes the place of the order
     carry_state: bool = False
     reset_at_documents: bool = False
     paths: tuple[str, ...] = ()  # this stage's own data; none: the run's

@@ -86,7 +86,10 @@ def change(settings: Settings, changes: Mapping[str, Any]) -> Settings:
     data = dataclasses.replace(
         changed.data, paths=_absolute(changed.data.paths), validation_paths=_absolute(changed.data.validation_paths)
     )
-    located = tuple(dataclasses.replace(stage, paths=_absolute(stage.paths)) for stage in changed.stages)
+    located = tuple(
+        dataclasses.replace(it, paths=_absolute(it.paths), batch_starts=it.batch_starts and _locate(it.batch_starts))
+        for it in changed.stages
+    )
     return dataclasses.replace(changed, data=data, stages=located)
 
 
@@ -98,7 +101,11 @@ def change_data(settings: Settings, changes: Mapping[str, Any]) -> DataSettings:
 
 
 def _absolute(paths: tuple[str, ...]) -> tuple[str, ...]:
-    return tuple(os.path.abspath(os.path.expanduser(path)) for path in paths)
+    return tuple(map(_locate, paths))
+
+
+def _locate(path: str) -> str:
+    return os.path.abspath(os.path.expanduser(path))
 
 
 def _assign(group: dict[str, Any], path: list[str], value: Any, key: str) -> None:

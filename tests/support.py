@@ -17,6 +17,7 @@ DATA = Path(__file__).parent / "data"
 SMALL = {"batch_size": 4, "seq_len": 16, "samples.tokens": 0, "precision": "fp32"}
 SMALL_DLM = SMALL | {"model.width": 16, "model.rank": 8}
 SMALL_SSM = SMALL | {"model.depth": 1, "model.width": 16, "model.ngram_rows": 64}
+SMALL_GPT = SMALL | {"model.depth": 1, "model.width": 16, "model.context": 16, "data.tokenizer": "byte"}
 
 
 def story(length, seed=0):

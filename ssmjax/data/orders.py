@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any, Protocol
 
 import numpy as np
@@ -9,6 +10,7 @@ import numpy as np
 from ssmjax.config import StageSettings
 from ssmjax.data.tokenizers import Tokenizer
 from ssmjax.errors import UserError
+from ssmjax.formats.streams import reading
 
 Starts = Callable[[int], np.ndarray]  # step, counted from 0 -> where each of its rows starts
 
@@ -27,9 +29,12 @@ def batch_order(stage: StageSettings, tokens: np.ndarray, tokenizer: Tokenizer, 
     rows, length = stage.batch_size * stage.accumulation, row_length(stage)
     minimum = {"blocks": rows * length, "stream": rows * stage.seq_len + 1}.get(stage.order, length)
     _require(len(tokens), minimum, stage)
-    if stage.order == "lines":
+    if stage.batch_starts:
+        starts = _replayed(stage, Path(stage.batch_starts), len(tokens))
+    elif stage.order == "lines":
         return _shuffled_lines(stage, tokens, tokenizer, seed)
-    starts = _STARTS[stage.order](len(tokens), rows, stage.seq_len, seed)
+    else:
+        starts = _STARTS[stage.order](len(tokens), rows, stage.seq_len, seed)
     return lambda step, chosen=...: np.asarray(tokens[starts(step)[chosen][..., None] + np.arange(length)], np.int32)
 
 
@@ -74,6 +79,27 @@ def _shuffled(size: int, rows: int, stride: int, seed: list[int]) -> Starts:
         return offset + int(order[position % windows]) * stride
 
     return lambda step: np.array([start(step * rows + row) for row in range(rows)])
+
+
+def _replayed(stage: StageSettings, path: Path, size: int) -> Starts:
+    """Another trainer's batches, from a headerless file of little-endian uint32, [steps, rows]."""
+    rows, length = stage.batch_size * stage.accumulation, row_length(stage)
+    with reading(path):
+        content = path.read_bytes()
+    if not content or len(content) % (4 * rows):
+        raise UserError(
+            f"{path} has {len(content):,} bytes, which is not a whole number of steps of {rows} uint32 starts. "
+            "Check that it is whole, and that --batch-size is the one it was written for."
+        )
+    starts = np.frombuffer(content, "<u4").reshape(-1, rows)
+    if len(starts) < stage.steps:
+        raise UserError(f"{path} has starts for {len(starts):,} steps, not {stage.steps:,}. Lower --steps.")
+    for step, row in np.argwhere(starts[: stage.steps] > size - length)[:1]:
+        raise UserError(
+            f"{path}, step {step + 1}: a row of {length:,} tokens from {starts[step, row]:,} passes the end of the "
+            f"{size:,} training tokens. Give the data that it was written for, and --val-data so that none is held out."
+        )
+    return lambda step: starts[step].astype(np.int64)
 
 
 _STARTS = {"blocks": _blocks, "random": _random, "stream": _stream, "shuffled": _shuffled}

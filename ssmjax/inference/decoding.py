@@ -8,13 +8,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Bool, Float, Int
 
 from ssmjax.arrays import Params, State
 from ssmjax.models.contract import LanguageModel
 
 # Prompts are padded to one of these lengths, which bounds both compilations and memory.
-_PROMPT_LENGTHS = (16, 128, 1024)
+_PROMPT_LENGTHS = (16, 128, 512)
 
 
 class Filter(NamedTuple):
@@ -24,21 +24,33 @@ class Filter(NamedTuple):
     top_p: ArrayLike
 
 
-def read_prompts(model: LanguageModel, params: Params, prompts: Sequence[np.ndarray], state: State = None) -> State:
-    """The state after each prompt. The prompts may differ in length, and be empty."""
-    state = model.initial_state(len(prompts)) if state is None else state
+def read_prompts(model: LanguageModel, params: Params, prompts: Sequence[np.ndarray]) -> State:
+    """The state after each prompt, on the device. The prompts may differ in length, and be empty."""
+    model.check_window(max(map(len, prompts)))
+    state = None
     for start in range(0, max(map(len, prompts)), _PROMPT_LENGTHS[-1]):
         pieces = [prompt[start : start + _PROMPT_LENGTHS[-1]] for prompt in prompts]
         lengths = np.array([len(piece) for piece in pieces], np.int32)
         padded = next(length for length in _PROMPT_LENGTHS if length >= lengths.max())
         tokens = np.stack([np.pad(piece, (0, padded - len(piece))) for piece in pieces]).astype(np.int32)
         state = _read(model, params, tokens, lengths, state)
-    return state
+    return jax.device_put(jax.tree.map(np.array, model.initial_state(len(prompts)))) if state is None else state
 
 
 @functools.partial(jax.jit, static_argnums=0)
 def _read(model: LanguageModel, params: Params, tokens: Array, lengths: Array, state: State) -> State:
+    state = model.initial_state(len(tokens)) if state is None else state
     return model.features(params, tokens, state, lengths=lengths)[1]
+
+
+@functools.partial(jax.jit, donate_argnums=0)
+def put_row(state: State, index: ArrayLike, row: State) -> State:
+    return jax.tree.map(lambda whole, one: whole.at[index].set(one[0]), state, row)
+
+
+@jax.jit
+def take_rows(state: State, indices: ArrayLike) -> State:
+    return jax.tree.map(lambda whole: whole[indices], state)
 
 
 def choose(
@@ -48,20 +60,25 @@ def choose(
     greedy = jnp.argmax(logits, axis=-1)
     weights = jnp.exp((logits - logits.max(axis=-1, keepdims=True)) / jnp.maximum(temperature, 1e-6)[:, None])
     if limits is not None:
-        order = jnp.argsort(-weights, axis=-1)
-        weights = jnp.take_along_axis(weights, order, axis=-1)
-        weights = jnp.where(jnp.arange(weights.shape[-1]) < jnp.asarray(limits.top_k)[:, None], weights, 0)
-        running = jnp.cumsum(weights, axis=-1)
-        weights = jnp.where(running - weights < jnp.asarray(limits.top_p)[:, None] * running[:, -1:], weights, 0)
+        weights = jnp.where(_likeliest(weights, limits), weights, 0)
     running = jnp.cumsum(weights, axis=-1)
     # The second test keeps rounding in the running sum from ever choosing a token without weight.
     chosen = jnp.argmax((running > uniform[:, None] * running[:, -1:]) & (weights > 0), axis=-1)
-    if limits is not None:
-        chosen = jnp.take_along_axis(order, chosen[:, None], axis=-1)[:, 0]
     return jnp.where(temperature > 0, chosen, greedy)
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1))
+def _likeliest(weights: Float[Array, "batch vocab"], limits: Filter) -> Bool[Array, "batch vocab"]:
+    """In the vocabulary's order, so that a row without limits draws the same beside one that has them."""
+    top_k, top_p = (jnp.asarray(limit)[:, None] for limit in limits)
+    order = jnp.argsort(-weights, axis=-1)
+    kept = jnp.arange(weights.shape[-1]) < top_k
+    ranked = jnp.where(kept, jnp.take_along_axis(weights, order, axis=-1), 0)
+    running = jnp.cumsum(ranked, axis=-1)
+    kept &= (running - ranked < top_p * running[:, -1:]) | (top_p >= 1)
+    return jnp.put_along_axis(kept, order, kept, axis=-1, inplace=False)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1), donate_argnums=4)
 def draw_tokens(
     model: LanguageModel,
     known_tokens: int,
@@ -69,19 +86,19 @@ def draw_tokens(
     token: Int[Array, " batch"],
     state: State,
     uniforms: Float[Array, "time batch"],
+    count: ArrayLike,
     temperature: Float[Array, " batch"],
     limits: Filter | None,
 ) -> tuple[Int[Array, "time batch"], State]:
-    """Feed `token`, then each token drawn, once for each row of `uniforms`. The last one drawn is not fed.
+    """Feed `token`, then each token drawn, for the first `count` rows of `uniforms`. The last one drawn is not fed.
 
     The random numbers come from the host, so a row's text depends on neither its neighbours nor the device.
     """
 
-    def step(carry: tuple[Array, State], uniform: Array) -> tuple[tuple[Array, State], Array]:
-        token, state = carry
+    def step(time: Array, carry: tuple[Array, Array, State]) -> tuple[Array, Array, State]:
+        token, tokens, state = carry
         logits, state = model(params, token[:, None], state)
-        token = choose(logits[:, 0, :known_tokens], uniform, temperature, limits)
-        return (token, state), token
+        token = choose(logits[:, 0, :known_tokens], uniforms[time], temperature, limits)
+        return token, tokens.at[time].set(token), state
 
-    (_, state), tokens = jax.lax.scan(step, (token, state), uniforms)
-    return tokens, state
+    return jax.lax.fori_loop(0, count, step, (token, jnp.zeros(uniforms.shape, token.dtype), state))[1:]

@@ -1,18 +1,19 @@
 """The text half of generation: prompts in, pieces of continuation out."""
 
+import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Annotated
 
 import numpy as np
 
-from ssmjax.arrays import Params
+from ssmjax.arrays import Params, State
 from ssmjax.data.tokenizers import Tokenizer
-from ssmjax.inference.decoding import Filter, draw_tokens, read_prompts
+from ssmjax.inference.decoding import Filter, draw_tokens, put_row, read_prompts, take_rows
 from ssmjax.models.contract import LanguageModel
 from ssmjax.validation import Count, Natural, NonNegative, Range
 
-_TOKENS_A_CALL = 32
+TOKENS_A_CALL = 32
 
 
 @dataclass(frozen=True)
@@ -31,20 +32,28 @@ class Continuation:
     def __init__(self, tokenizer: Tokenizer, prompt: np.ndarray, sampling: Sampling) -> None:
         self._end_of_text, self._stops = tokenizer.end_of_text, [stop for stop in sampling.stop if stop]
         self._decoder = tokenizer.stream(after=prompt)
-        self._held, self._remaining = "", sampling.max_tokens
+        self._held, self.remaining = "", sampling.max_tokens
+        self.tokens = 0  # generated so far
+        self.stopped = False  # by a stop string or the end of the text, rather than by its length
 
     @property
     def finished(self) -> bool:
-        return self._remaining == 0
+        return self.remaining == 0
 
     def push(self, tokens: np.ndarray) -> str:
-        tokens = tokens[: self._remaining]
-        self._remaining -= len(tokens)
+        # One at a time where a stop string may come, so that the count ends with it.
+        pieces = np.split(tokens, len(tokens)) if self._stops else [tokens]
+        return "".join(self._push(piece) for piece in pieces if not self.finished)
+
+    def _push(self, tokens: np.ndarray) -> str:
+        tokens = tokens[: self.remaining]
+        self.remaining -= len(tokens)
         if len(ends := np.flatnonzero(tokens == self._end_of_text)):
-            tokens, self._remaining = tokens[: ends[0]], 0
+            tokens, self.remaining, self.stopped = tokens[: ends[0]], 0, True
+        self.tokens += len(tokens)
         text = self._held + self._decoder.push(tokens) + (self._decoder.finish() if self.finished else "")
         if found := [(text.index(stop) + len(stop), text.index(stop)) for stop in self._stops if stop in text]:
-            self._remaining = 0
+            self.remaining, self.stopped = 0, True
             return text[: min(found)[1]]
         begun = (n for stop in self._stops for n in range(1, len(stop)) if text.endswith(stop[:n]))
         certain = len(text) - (0 if self.finished else max(begun, default=0))
@@ -52,32 +61,80 @@ class Continuation:
         return text[:certain]
 
 
+class Row:
+    """One prompt and what it has generated. Making one checks the prompt."""
+
+    def __init__(
+        self, tokenizer: Tokenizer, prompt: str | np.ndarray, sampling: Sampling, random: np.random.Generator
+    ) -> None:
+        ids = tokenizer.encode(prompt) if isinstance(prompt, str) else prompt
+        self.sampling, self.random, self.prompt_tokens = sampling, random, len(ids)
+        self.text = Continuation(tokenizer, ids, sampling)
+        self.window: list[int] = ids.tolist() or [tokenizer.start_token]  # the state has read all but the last
+
+
+class Decoder:
+    """Generates rows as one batch, which they join and leave at any time. `sizes` are the batches it may compile."""
+
+    def __init__(self, model: LanguageModel, tokenizer: Tokenizer, sizes: Sequence[int]) -> None:
+        self._model, self._known, self._sizes = model, tokenizer.vocabulary_size, sizes
+        self._limit = model.context_limit() or sys.maxsize
+        self._places: dict[Row, int] = {}
+        self._size = 0
+        self._state: State = None
+
+    def advance(self, params: Params, rows: Sequence[Row], most: int = TOKENS_A_CALL) -> list[str]:
+        """The next piece of each of `rows`, from at most `most` tokens. Rows that are left out lose their place."""
+        self._seat(params, rows)
+        room = min(self._limit + 1 - len(row.window) for row in rows)
+        count = min(most, TOKENS_A_CALL, room, max(row.text.remaining for row in rows))
+        token, top_k = np.zeros(self._size, np.int32), np.full(self._size, self._known, np.int32)
+        temperature, top_p = np.ones((2, self._size), np.float32)
+        uniforms = np.zeros((TOKENS_A_CALL, self._size), np.float32)
+        for row, place in self._places.items():
+            token[place], temperature[place] = row.window[-1], row.sampling.temperature
+            top_k[place], top_p[place] = min(row.sampling.top_k or self._known, self._known), row.sampling.top_p or 1
+            uniforms[:count, place] = row.random.random(count, np.float32)
+        limits = Filter(top_k, top_p) if (top_k < self._known).any() or (top_p < 1).any() else None
+        drawn, self._state = draw_tokens(
+            self._model, self._known, params, token, self._state, uniforms, np.int32(count), temperature, limits
+        )
+        tokens = np.asarray(drawn)[:count]
+        for row, place in self._places.items():
+            row.window += tokens[:, place].tolist()
+        return [row.text.push(tokens[:, self._places[row]]) for row in rows]
+
+    def _seat(self, params: Params, rows: Sequence[Row]) -> None:
+        places = {row: self._places[row] for row in rows if row in self._places}
+        for row in [row for row in places if len(row.window) > self._limit]:
+            # Learned positions cannot slide. Reading the later half afresh costs one more token's work a token.
+            del places[row], row.window[: -max(1, self._limit // 2)]
+        size = next(size for size in self._sizes if size >= len(rows))
+        if places and size != self._size:
+            self._state = take_rows(self._state, np.resize(list(places.values()), size))
+            places = {row: place for place, row in enumerate(places)}
+        for row in (row for row in rows if row not in places):
+            del row.window[: -self._limit]
+            read = read_prompts(self._model, params, [np.array(row.window[:-1], np.int32)])
+            place = min(set(range(size)) - set(places.values()))
+            if places:
+                self._state = put_row(self._state, place, read)
+            else:
+                self._state = read if size == 1 else take_rows(read, np.zeros(size, int))
+            places[row] = place
+        self._places, self._size = places, size
+
+
 def generate(
     model: LanguageModel, params: Params, tokenizer: Tokenizer, prompts: Sequence[str], sampling: Sampling
 ) -> Iterator[tuple[int, str]]:
     """Continue all `prompts` at once. Yields (the prompt's index, a piece of its continuation)."""
-    encoded = [tokenizer.encode(prompt) for prompt in prompts]
-    rows = [Continuation(tokenizer, ids, sampling) for ids in encoded]
-    if all(row.finished for row in rows):
-        return
-    encoded = [ids if len(ids) else np.array([tokenizer.start_token]) for ids in encoded]
-    state = read_prompts(model, params, [ids[:-1] for ids in encoded])
-    token = np.array([ids[-1] for ids in encoded], np.int32)
-
-    size = tokenizer.vocabulary_size
-    randoms = np.random.default_rng(sampling.seed).spawn(len(rows))
-    temperature = np.full(len(rows), sampling.temperature, np.float32)
-    top_k = np.full(len(rows), min(sampling.top_k or size, size), np.int32)
-    top_p = np.full(len(rows), sampling.top_p or 1, np.float32)
-    limits = Filter(top_k, top_p) if sampling.top_k or sampling.top_p else None
-    while not all(row.finished for row in rows):
-        uniforms = np.stack([random.random(_TOKENS_A_CALL, np.float32) for random in randoms], axis=1)
-        drawn, state = draw_tokens(model, size, params, token, state, uniforms, temperature, limits)
-        tokens = np.asarray(drawn)
-        token = tokens[-1]
-        for index, row in enumerate(rows):
-            if not row.finished and (piece := row.push(tokens[:, index])):
-                yield index, piece
+    randoms = np.random.default_rng(sampling.seed).spawn(len(prompts))
+    rows = [Row(tokenizer, prompt, sampling, random) for prompt, random in zip(prompts, randoms, strict=True)]
+    decoder = Decoder(model, tokenizer, [len(rows)])
+    while going := {index: row for index, row in enumerate(rows) if not row.text.finished}:
+        pieces = decoder.advance(params, list(going.values()))
+        yield from ((index, piece) for index, piece in zip(going, pieces, strict=True) if piece)
 
 
 def complete(

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
 from ssmjax.arrays import Params, State
+from ssmjax.errors import UserError
 from ssmjax.models.parameters import Plan
 from ssmjax.ops.products import product
 from ssmjax.ops.scans import ScanName
@@ -60,6 +61,17 @@ class LanguageModel(ABC):
     def scan_width(self) -> int | None:
         """The width of the exclusive scans that follow `scan`, if the model has any."""
         return None
+
+    def context_limit(self) -> int | None:
+        """The most tokens that a state can hold, if there is a limit."""
+        return None
+
+    def check_window(self, tokens: int) -> None:
+        if tokens > (limit := self.context_limit() or tokens):
+            raise UserError(
+                f"This model reads at most {limit:,} tokens, not {tokens:,}. "
+                "Lower --seq-len, or train a model with a larger model.context."
+            )
 
     def product(self, x: Array, weight: Array) -> Array:
         return product(x, weight, self.precision)

@@ -1,5 +1,7 @@
 """What the Flax blocks share."""
 
+import functools
+import operator
 from typing import Any
 
 import flax.linen as nn
@@ -7,21 +9,54 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from ssmjax.models.parameters import Parameter
+from ssmjax.arrays import Params, State
 
 
 class Layer(nn.Module):
     """A module whose `init` returns a plan of its weights, and leaves drawing them to `parameters.draw`."""
 
-    def weight(self, name: str, parameter: Parameter) -> Array:
+    model: Any
+
+    def weight(self, name: str, plan: Any) -> Any:
+        """`plan` is a Parameter, or a dictionary of them."""
         if self.is_initializing():
-            self.put_variable("params", name, parameter)
-            return jnp.zeros(parameter.shape)
+            self.put_variable("params", name, plan)
+            return jax.tree.map(lambda it: jnp.zeros(it.shape), plan, is_leaf=lambda it: hasattr(it, "shape"))
         return self.get_variable("params", name)
 
     @nn.nowrap
     def plan(self, *example: Any) -> dict[str, Any]:
         return jax.eval_shape(lambda: self.init({}, *example))["params"]
+
+
+def run_stack(
+    block: Layer, params: Params, x: Array, states: list[State], shared: Any, noise: Array | None, recompute: bool
+) -> tuple[Array, list[State]]:
+    """`x, state = block(x, state, shared, noise)` with the weights of each of the parts block_0, block_1, ..."""
+    layers = []
+    for n, state in enumerate(states):
+        noise = None if noise is None else scramble(noise + 1)
+        layers.append((params[f"block_{n}"], state, noise))
+    run = functools.partial(_run_block, type(block), block.model, shared)
+    if recompute:
+        # As a loop. Unrolled, XLA's CPU compiler merges the recomputation away and saves nothing.
+        stacked = jax.tree.map(lambda *each: jnp.stack(each), *layers)
+        with jax.named_scope("blocks"):
+            x, after = jax.lax.scan(jax.checkpoint(run, prevent_cse=False), x, stacked)
+        return x, [jax.tree.map(operator.itemgetter(n), after) for n in range(len(layers))]
+    onward = []
+    for n, layer in enumerate(layers):
+        with jax.named_scope(f"block_{n}"):
+            x, state = run(x, layer)
+        onward.append(state)
+    return x, onward
+
+
+# Jitted so that a block is traced and differentiated once, however deep the stack.
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _run_block(kind: type[Layer], model: Any, shared: Any, x: Array, layer: tuple) -> Any:
+    weights, state, noise = layer
+    return kind(model).apply({"params": weights}, x, state, shared, noise)
 
 
 def rms_norm(x: Array) -> Array:

@@ -11,10 +11,11 @@ from ssmjax.errors import UserError
 from ssmjax.hardware.devices import resolve_precision
 from ssmjax.models.contract import LanguageModel
 from ssmjax.models.dlm.model import DLM
+from ssmjax.models.gpt import GPT
 from ssmjax.models.ssm import SSM
 from ssmjax.ops.scans import choose_scan
 
-MODELS: dict[str, type[LanguageModel]] = {"dlm": DLM, "ssm": SSM}
+MODELS: dict[str, type[LanguageModel]] = {"dlm": DLM, "ssm": SSM, "gpt": GPT}
 _OF_THE_RUN = ("precision", "rematerialize", "scan")
 
 

@@ -1,7 +1,6 @@
 """A language model that stacks the latent cell's ideas: a local mixer, a bounded valve and the exclusive update."""
 
 import functools
-import operator
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -14,7 +13,7 @@ from jaxtyping import Array, Bool, Float, Int
 from ssmjax.arrays import Params, State
 from ssmjax.errors import UserError
 from ssmjax.models.contract import LanguageModel, last_frames
-from ssmjax.models.layers import Layer, dropout, rms_norm, scramble, sigmoid
+from ssmjax.models.layers import Layer, dropout, rms_norm, run_stack, scramble, sigmoid
 from ssmjax.models.parameters import Parameter, Plan, constant, log_uniform, matrix, normal, zeros
 from ssmjax.ops.recurrences import find_recurrence
 from ssmjax.validation import BelowOne, Count, Natural
@@ -94,28 +93,9 @@ class SSM(LanguageModel):
         timeline = Timeline(lengths, None if resets is None else ~resets.T[..., None])
         noise = None if key is None else jax.random.key_data(key)
         x, ngrams = self._embed(params["embedding"], tokens.T, state["ngrams"], timeline, noise)
-        layers = []
-        for n, before in enumerate(state["blocks"]):
-            noise = None if noise is None else scramble(noise + 1)
-            layers.append((params[f"block_{n}"], before, noise))
-        x, blocks = (self._run_recomputed if self.rematerialize else self._run)(x, layers, timeline)
+        recompute = self.rematerialize and len(x) > 1  # decoding should not copy the weights for every token
+        x, blocks = run_stack(Block(self), params, x, state["blocks"], timeline, noise, recompute)
         return rms_norm(x).swapaxes(0, 1), {"ngrams": ngrams, "blocks": blocks}
-
-    def _run(self, x: Frames, layers: list[tuple], timeline: Timeline) -> tuple[Frames, State]:
-        states = []
-        for n, layer in enumerate(layers):
-            with jax.named_scope(f"block_{n}"):
-                x, after = _run_block(self, timeline, x, layer)
-            states.append(after)
-        return x, states
-
-    def _run_recomputed(self, x: Frames, layers: list[tuple], timeline: Timeline) -> tuple[Frames, State]:
-        """As a loop over the blocks. Unrolled, XLA's CPU compiler merges the recomputation away and saves nothing."""
-        if len(x) == 1:  # decoding, which should not copy the weights for every token
-            return self._run(x, layers, timeline)
-        block = jax.checkpoint(functools.partial(_run_block, self, timeline), prevent_cse=False)
-        x, states = jax.lax.scan(block, x, jax.tree.map(lambda *each: jnp.stack(each), *layers))
-        return x, [jax.tree.map(operator.itemgetter(n), states) for n in range(self.depth)]
 
     @jax.named_scope("logits")
     def logits(self, params: Params, features: Float[Array, "*rows width"]) -> Float[Array, "*rows vocab"]:
@@ -139,13 +119,6 @@ class SSM(LanguageModel):
         # Whole rows are dropped, as those of an n-gram that training never saw will be missing.
         found *= dropout(jnp.ones((*rows.shape, 1)), self.ngram_dropout, noise)
         return x + found.reshape(x.shape), onward
-
-
-# Jitted so that a block is traced and differentiated once, however deep the stack.
-@functools.partial(jax.jit, static_argnums=0)
-def _run_block(model: SSM, timeline: Timeline, x: Frames, layer: tuple) -> tuple[Frames, State]:
-    weights, state, noise = layer
-    return Block(model).apply({"params": weights}, x, state, timeline, noise)
 
 
 class Block(Layer):

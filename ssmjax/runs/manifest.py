@@ -18,7 +18,7 @@ NAME = "run.json"
 # These decide how a run is watched, fed or fitted into memory, and leave its weights as they would be.
 _WATCHING = ("save", "evaluation", "samples", "peak_tflops")
 _FREE = (*_WATCHING, "data", "allow_untrained", "rematerialize", "scan", "sharding", "memory")
-_FREE_IN_STAGE = ("paths", "steps", "optimizer.skip_limit")
+_FREE_IN_STAGE = ("paths", "batch_starts", "steps", "optimizer.skip_limit")
 
 
 def _versions() -> dict[str, str]:

@@ -47,6 +47,8 @@ def describe(
 def _vocabulary_size(settings: Settings, reporter: Reporter) -> int:
     """Without reading the data, where the tokenizer's name is enough."""
     name = settings.data.tokenizer
+    if "vocabulary_size" in settings.model:
+        return 1  # the model pads to its own size, so no tokenizer has to be downloaded
     if name == "char":
         return load_corpus(settings.data, reporter).tokenizer.vocabulary_size
     return bpe_size(name) if is_learned(name) else named_tokenizer(name).vocabulary_size

@@ -1,6 +1,7 @@
 """A stage made ready to run: its objective, trainable parts, inputs and state."""
 
 import dataclasses
+import fnmatch
 import zlib
 from typing import Any
 
@@ -31,14 +32,19 @@ def trainable_parts(settings: StageSettings, model: LanguageModel, objective: Ob
             f"Give stage {settings.name} another, such as next_token."
         )
     used = objective.parts(model)
-    for name in {*settings.train, *settings.freeze} - set(model.plan()):
-        raise unknown("part", name, model.plan())
-    for name in set(settings.train) - set(used):
+    train, freeze = (_matching(patterns, list(model.plan())) for patterns in (settings.train, settings.freeze))
+    for name in set(train) - set(used):
         raise UserError(f"Stage {settings.name} cannot train {name}: its objective uses only {', '.join(used)}.")
-    trainable = tuple(name for name in settings.train or used if name not in settings.freeze)
+    trainable = tuple(name for name in train or used if name not in freeze)
     if not trainable:
         raise UserError(f"Stage {settings.name} has every part frozen. Free one, or leave it out with --stage.")
     return trainable
+
+
+def _matching(patterns: tuple[str, ...], parts: list[str]) -> list[str]:
+    for pattern in (pattern for pattern in patterns if not fnmatch.filter(parts, pattern)):
+        raise unknown("part", pattern, parts)
+    return list(dict.fromkeys(name for pattern in patterns for name in fnmatch.filter(parts, pattern)))
 
 
 class Stage:
@@ -55,6 +61,9 @@ class Stage:
             raise UserError(f"Stage {settings.name} needs --seq-len {settings.seq_len + short} or more.")
         if (settings.carry_state or settings.reset_at_documents) and not objective.follows_state:
             raise UserError(f"Stage {settings.name} can neither carry nor reset state. Set that for other stages only.")
+        if settings.carry_state and model.context_limit():
+            raise UserError("A model with a limited context cannot carry its state on. Leave carry_state out.")
+        model.check_window(row_length(settings) - 1)
         if settings.reset_at_documents and self.boundary is None:
             raise UserError("reset_at_documents needs a tokenizer with an end-of-text token, such as bpe.")
 

@@ -1,6 +1,7 @@
 """`train` and `resume`: from a recipe, or from a run folder, to trained weights."""
 
 import dataclasses
+import hashlib
 import time
 from collections.abc import Mapping, Sequence
 from contextlib import closing, nullcontext
@@ -119,6 +120,9 @@ class _Job:
             Stage(stage, self.model, self._corpus_of(stage.name, stage.paths, settings), settings)
             for stage in settings.stages
         ]
+        for stage in (stage for stage in settings.stages if stage.batch_starts):
+            content = Path(str(stage.batch_starts)).read_bytes()
+            self._hashes[f"batch starts of stage {stage.name}"] = hashlib.sha256(content).hexdigest()
         stages = tuple(stage.settings for stage in self.stages)
         self.settings = dataclasses.replace(settings, model=model_settings(settings, self.model), stages=stages)
         self.held_out = HeldOut(corpus.validation, Counts.of(corpus.train, corpus.tokenizer.vocabulary_size))

@@ -12,6 +12,7 @@ from ssmjax.data.tokenizers.simple import CharacterTokenizer
 from ssmjax.inference import decoding
 from ssmjax.inference.sampling import Sampling, complete, generate
 from ssmjax.models.dlm.model import DLM
+from ssmjax.models.gpt import GPT
 from ssmjax.models.registry import MODELS
 from ssmjax.models.ssm import SSM
 from tests.support import random_params
@@ -21,6 +22,7 @@ EXAMPLES = {
     "dlm": DLM(vocabulary_size=260, width=12, rank=5),
     "ssm": SSM(vocabulary_size=260, depth=2, width=12, heads=2, ngrams=3, ngram_rows=50, dropout=0.1),
     "ssm-linear": SSM(vocabulary_size=260, depth=2, width=12, recurrence="linear", rematerialize=True),
+    "gpt": GPT(vocabulary_size=260, depth=2, width=12, heads=2, context=1101, linear_bias=True, dropout=0.1),
 }
 BYTES = named_tokenizer("byte")
 TOKENS = np.random.default_rng(0).integers(256, size=(2, 65)).astype(np.int32)

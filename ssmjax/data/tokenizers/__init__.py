@@ -15,7 +15,8 @@ from ssmjax.formats.text import decode_file
 __all__ = ["TextStream", "Tokenizer", "bpe_size", "is_learned", "load_tokenizer", "named_tokenizer"]
 
 DEFAULT_BPE_SIZE = 4096
-_CHOICES = ("byte", "ascii", "char", "bpe", "bpe:N", "ids:N", "gpt2", "a tokenizer.json", "a hub OWNER/NAME")
+_ON_THE_HUB = {"gpt2": "openai-community/gpt2", "cl100k": "Xenova/gpt-4"}
+_CHOICES = ("byte", "ascii", "char", "bpe", "bpe:N", "ids:N", *_ON_THE_HUB, "a tokenizer.json", "a hub OWNER/NAME")
 
 
 def is_learned(name: str) -> bool:
@@ -36,7 +37,7 @@ def named_tokenizer(name: str) -> Tokenizer:
     if is_learned(name):
         raise UserError(f"The {name} tokenizer is made from data. Give --tokenizer a saved one's folder instead.")
     path = Path(os.path.expanduser(name))
-    repository = "openai-community/gpt2" if name == "gpt2" else name
+    repository = _ON_THE_HUB.get(name, name)
     if os.path.isfile(path / DESCRIPTION_FILE):
         return load_tokenizer(path)
     if os.path.isdir(path) and name:
