@@ -3,7 +3,7 @@
 from typing import Annotated
 
 import typer
-from typer import Option
+from typer import Argument, Option
 
 import ssmjax
 from ssmjax.cli import options, printing
@@ -30,6 +30,51 @@ def import_nx(
     _report(str(run))
 
 
+@importers.command("safetensors")
+def import_safetensors(
+    source: Annotated[str, Argument(metavar="SOURCE", help="A safetensors file with a JSON sidecar, or its folder.")],
+    out: NewRun,
+    norm: Annotated[str | None, Option(metavar="pre|post", help="Where LayerNorm is. Assumed: pre.")] = None,
+    activation: Annotated[str | None, Option(metavar="gelu|gelu_tanh|relu", help="Assumed: gelu.")] = None,
+    tokenizer: options.Tokenizer = None,
+) -> None:
+    """Read an export, or a PyTorch trainer's GPT."""
+    with terminal_reporter() as reporter:
+        run = ssmjax.import_safetensors(
+            source, out=out, norm=norm, activation=activation, tokenizer=tokenizer, reporter=reporter
+        )
+    _report(str(run))
+
+
+@importers.command("hf")
+def import_hf(
+    source: Annotated[str, Argument(metavar="SOURCE", help="A folder, or a hub name such as openai-community/gpt2.")],
+    out: NewRun,
+    tokenizer: options.Tokenizer = None,
+) -> None:
+    """Read a GPT-2 model of Hugging Face's transformers."""
+    with terminal_reporter() as reporter:
+        run = ssmjax.import_hf(source, out=out, tokenizer=tokenizer, reporter=reporter)
+    _report(str(run))
+
+
+@importers.command("flat")
+def import_flat(
+    source: Annotated[str, Argument(metavar="FILE", help="Float32 numbers with no header.")],
+    out: NewRun,
+    recipe: Annotated[str, Option(metavar="NAME", help="The recipe whose model the file holds.")] = "gpt-tinystories",
+    assignments: options.Assignments = None,
+    tokenizer: options.Tokenizer = None,
+) -> None:
+    """Read a GPT from a headerless file."""
+    settings = options.gather(assignments)
+    with terminal_reporter() as reporter:
+        run = ssmjax.import_flat(
+            source, out=out, recipe=recipe, settings=settings, tokenizer=tokenizer, reporter=reporter
+        )
+    _report(str(run))
+
+
 def _report(run: str) -> None:
     description = ssmjax.describe(run)
     printing.print_parts(description)
@@ -40,7 +85,7 @@ def _report(run: str) -> None:
 @commands.command()
 def export(
     run: options.Run,
-    format: Annotated[str, Option(metavar="nx", help="The kind of files to write.")],
+    format: Annotated[str, Option(metavar="safetensors|hf|nx", help="The kind of files to write.")],
     out: Annotated[str, Option(metavar="DIR", help="A new or empty folder.")],
     checkpoint: options.Checkpoint = "latest",
 ) -> None:

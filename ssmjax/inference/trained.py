@@ -1,4 +1,4 @@
-"""A model with its weights and tokenizer, as a run left it."""
+"""A model with its weights and tokenizer, as a run or an export left it."""
 
 import dataclasses
 from collections.abc import Iterator, Sequence
@@ -11,6 +11,7 @@ import jax
 
 from ssmjax.arrays import Params
 from ssmjax.config import Precision, Settings
+from ssmjax.convert.folders import is_export, open_export
 from ssmjax.data.tokenizers import Tokenizer
 from ssmjax.errors import UserError
 from ssmjax.hardware.devices import start_devices
@@ -21,6 +22,8 @@ from ssmjax.reporting import Reporter
 from ssmjax.runs.folder import RunFolder
 from ssmjax.runs.snapshots import Progress
 from ssmjax.validation import build
+
+_DEFAULT_WINDOW = 128
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -46,6 +49,13 @@ class TrainedModel:
         pieces = generate(self.model, self._language_params, self.tokenizer, [prompt], build(Sampling, options))
         return (piece for _, piece in pieces)
 
+    @property
+    def _window(self) -> int:
+        """The length of window that the weights were last trained on or, where that is unknown, one that suits."""
+        stages, progress = self._settings.stages, self._progress
+        trained = progress.window or (stages[progress.position - 1].seq_len if stages else None)
+        return trained or self.model.context_limit() or _DEFAULT_WINDOW
+
     @cached_property
     def _language_params(self) -> Params:
         parts = self.model.language_parts()
@@ -59,15 +69,25 @@ def load(
 ) -> TrainedModel:
     """Open a run. `checkpoint` is "latest", "best", or the name of a folder in its `snapshots`.
 
-    `run` may also be the path of such a folder.
+    `run` may also be the path of such a folder, or a safetensors or hf export.
     """
-    folder = RunFolder(run)
+    folder, reporter = RunFolder(run), reporter or Reporter()
+    if is_export(folder):
+        if checkpoint != "latest":
+            raise UserError(f"{run} is an export, which holds one checkpoint. Leave --checkpoint out.")
+        start_devices()
+        found = open_export(folder.path, reporter)
+        settings = _with_precision(found.settings, precision)
+        model = build_model(settings, found.tokenizer.vocabulary_size)
+        return TrainedModel(model, found.params, found.tokenizer, folder, settings, found.progress)
     if folder.path.parent.name == "snapshots" and not folder.exists():
         folder, checkpoint = RunFolder(folder.path.parent.parent), folder.path.name
-    settings, tokenizer = folder.settings(), folder.tokenizer()
-    if precision is not None:
-        settings = build(Settings, dataclasses.asdict(settings) | {"precision": precision})
-    snapshot = folder.snapshots.open(checkpoint, reporter or Reporter())
+    settings, tokenizer = _with_precision(folder.settings(), precision), folder.tokenizer()
+    snapshot = folder.snapshots.open(checkpoint, reporter)
     start_devices()
     model = build_model(settings, tokenizer.vocabulary_size)
     return TrainedModel(model, snapshot.weights(), tokenizer, folder, settings, snapshot.progress)
+
+
+def _with_precision(settings: Settings, precision: Precision | None) -> Settings:
+    return settings if precision is None else build(Settings, dataclasses.asdict(settings) | {"precision": precision})

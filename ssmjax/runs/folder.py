@@ -107,6 +107,7 @@ class RunFolder:
         weights: arrays.Params,
         held_out: HeldOut | None = None,
         steps: Mapping[str, int] | None = None,
+        window: int | None = None,
     ) -> None:
         """Fill a claimed folder. The manifest comes last: until it is there, this can simply be done again."""
         (self.path / manifest.NAME).unlink(missing_ok=True)
@@ -118,7 +119,7 @@ class RunFolder:
             np.savez(self.path / _HELD_OUT, tokens=held_out.tokens, **vars(held_out.counts))
             sync(self.path / _HELD_OUT)
         if weights:
-            self.snapshots.save(Progress(part_steps=dict(steps or {})), weights, {})
+            self.snapshots.save(Progress(part_steps=dict(steps or {}), window=window), weights, {})
         description.write(self.path)
 
 

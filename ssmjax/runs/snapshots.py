@@ -20,6 +20,7 @@ from ssmjax.errors import UserError, unknown
 from ssmjax.files import sync
 from ssmjax.reporting import Reporter
 from ssmjax.runs.logs import finite_or_none
+from ssmjax.validation import Count
 
 _RECORD = "progress.json"
 _NAME = re.compile(r"(\d+)-\w+-(\d+)")
@@ -37,6 +38,7 @@ class Progress:
     sample_lines: int = 0
     stages: dict[str, dict[str, Any]] = field(default_factory=dict)  # the totals and scores of each so far
     part_steps: dict[str, int] = field(default_factory=dict)  # how many steps each part has been trained for
+    window: Count | None = None  # the seq_len of weights that have left their stages behind, in an export or import
 
 
 @dataclass(frozen=True)
@@ -135,6 +137,7 @@ def _read_progress(path: Path, verify: bool) -> Progress:
     for name, checksum in record["checksums"].items() if verify else ():
         if not (path / name).is_file() or _checksum(path / name) != checksum:
             raise ValueError(f"{name} is missing or altered")
+    record = {"window": None} | record  # earlier checkpoints have none
     return Progress(**{item.name: record[item.name] for item in dataclasses.fields(Progress)})
 
 

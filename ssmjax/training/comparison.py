@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from ssmjax import recipes
+from ssmjax.convert.folders import IMPORTED, is_export, origin
 from ssmjax.reporting import Reporter
 from ssmjax.runs.folder import RunFolder
 from ssmjax.training.description import describe
@@ -22,13 +23,12 @@ def compare(
     """A row for each run, best first: its held-out scores, `parameters`, and training `tokens` and `seconds`."""
     reporter = reporter or Reporter()
     folders = [RunFolder(run) for run in runs]
-    for folder in folders:
-        folder.manifest()  # a wrong path is reported before any slow evaluation
-    if not data and len({it.tokenizer().decode(it.held_out().tokens) for it in folders}) > 1:
+    origins = [origin(folder) for folder in folders]  # a wrong path is reported before any slow evaluation
+    if not data and len({it.tokenizer().decode(it.held_out().tokens) for it in folders if not is_export(it)}) > 1:
         reporter.warn("These runs hold out different text. Give --data a text that none of them trained on.")
     rows = []
-    for run, folder in zip(runs, folders, strict=True):
-        if folder.manifest().parents:
+    for run, began in zip(runs, origins, strict=True):
+        if began.get("parents") or began["recipe"] == IMPORTED:
             reporter.warn(f"{run} started from other weights, whose training is not in its tokens or seconds.")
         scores, description = evaluate(run, data=data, seq_len=seq_len, reporter=reporter), describe(run)
         stages = description["progress"]["stages"].values()

@@ -1,4 +1,4 @@
-"""`describe`: the parts and settings of a run or a recipe."""
+"""`describe`: the parts and settings of a run, an export or a recipe."""
 
 import dataclasses
 from collections.abc import Mapping
@@ -7,6 +7,7 @@ from typing import Any
 
 from ssmjax import arrays, recipes
 from ssmjax.config import Settings
+from ssmjax.convert.folders import is_export
 from ssmjax.data.corpus import load_corpus
 from ssmjax.data.tokenizers import bpe_size, is_learned, named_tokenizer
 from ssmjax.errors import UserError
@@ -28,8 +29,9 @@ def describe(
     if folder.exists() or (folder.path.is_dir() and str(source) not in recipes.built_in()):
         if settings:
             raise UserError(f"The settings of the run {source} are fixed. Leave --set out.")
-        chosen, size = folder.settings(), folder.tokenizer().vocabulary_size
-        trained = load(source, reporter=reporter) if folder.snapshots.paths() else None
+        trained = load(source, reporter=reporter) if is_export(folder) or folder.snapshots.paths() else None
+        chosen = trained._settings if trained else folder.settings()
+        size = (trained.tokenizer if trained else folder.tokenizer()).vocabulary_size
     else:
         chosen, trained = recipes.load_recipe(source, settings or {}), None
         size = _vocabulary_size(chosen, reporter)

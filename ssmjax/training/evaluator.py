@@ -52,9 +52,8 @@ def evaluate(
         cause = "That data has fewer than 2 tokens" if data else f"{run} has no validation split"
         raise UserError(f"{cause}. Give the text to score with --data.")
 
-    stages = trained._settings.stages
-    last = stages[trained._progress.position - 1] if stages else StageSettings("imported", seq_len=128)
-    window = last.seq_len if seq_len is None else build(StageSettings, {"name": "any", "seq_len": seq_len}).seq_len
+    window = trained._window if seq_len is None else build(StageSettings, {"name": "any", "seq_len": seq_len}).seq_len
+    trained.model.check_window(window)
     shape = (max(1, min(_TOKENS_A_BATCH, _LOGITS_A_BATCH // trained.model.vocabulary_size) // window), window)
     terms: Scores = {}
     params = jax.device_put(trained.params)

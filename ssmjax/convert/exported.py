@@ -1,0 +1,106 @@
+"""Our safetensors export: the weights of any model, a JSON sidecar, the tokenizer and the user's own code."""
+
+import dataclasses
+from collections.abc import Mapping
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any
+
+from ssmjax import arrays
+from ssmjax.config import Settings
+from ssmjax.convert import vocabulary
+from ssmjax.convert.layouts import PYTORCH, unwrap
+from ssmjax.convert.privacy import without_folders
+from ssmjax.convert.weights import Weights, claimed_model, fit, require
+from ssmjax.data.tokenizers import load_tokenizer
+from ssmjax.errors import UserError
+from ssmjax.formats.tensors import WEIGHTS, Tensors, read_json, read_tensors, write_json, write_tensors
+from ssmjax.models.contract import LanguageModel
+from ssmjax.models.gpt import GPT
+from ssmjax.models.registry import model_settings
+from ssmjax.runs import code
+from ssmjax.runs.snapshots import Progress
+from ssmjax.validation import build
+
+FORMAT_VERSION = 1
+VERSION_KEY = "ssmjax_format"  # it also tells our sidecars from other trainers'
+SIDECAR = "model.json"
+
+# In `model_config`, a GPT's sizes go by the names that PyTorch trainers use.
+SIZES = {
+    "dim": "width",
+    "max_seq_len": "context",
+    "n_heads": "heads",
+    "n_layers": "depth",
+    "vocab_size": "vocabulary_size",
+}
+_TOTALS = ("steps", "tokens", "seconds")
+
+
+def write(weights: Weights, origin: Mapping[str, Any], folder: Path) -> None:
+    """`origin` is what is known of how the weights came about."""
+    model, tokenizer, progress = weights.model, weights.tokenizer, weights.progress
+    settings = dataclasses.asdict(weights.settings) | {"model": model_settings(weights.settings, model)}
+    del settings["samples"]  # their prompts may quote private text
+    code.copy_into(folder, settings)
+    settings = code.as_stored(settings)
+    config, tensors = settings.pop("model"), arrays.flatten(weights.params)
+    if type(model) is GPT:
+        theirs = {ours: name for name, ours in SIZES.items()}
+        config = {theirs.get(name, name): value for name, value in config.items()}
+        # A stock PyTorch layer has one switch for all its biases, and a tied head is still in the state_dict.
+        biased = model.norm_bias or model.linear_bias
+        stock = dataclasses.replace(model, norm_bias=biased, linear_bias=biased, tied=False)
+        tensors = PYTORCH.write(stock, weights.params)
+    totals = {name: {key: stage[key] for key in _TOTALS} for name, stage in progress.stages.items()}
+    progress = dataclasses.replace(progress, stages=totals, metrics_lines=0, sample_lines=0)
+    steps = sum(stage["steps"] for stage in totals.values()) or max(progress.part_steps.values(), default=0)
+    reference = {key: getattr(tokenizer, key) for key in ("name", "vocabulary_size", "end_of_text", "fingerprint")}
+    sidecar = {
+        "format": "safetensors",
+        VERSION_KEY: FORMAT_VERSION,
+        "exported_at": datetime.now(UTC).isoformat(timespec="seconds"),
+        "global_step": steps,
+        "model_config": config,
+        "checkpoint_config": settings,
+        "num_parameters": arrays.count(weights.params),
+        "num_tensors": len(tensors),
+        "tensor_names": list(tensors),
+        "provenance": {**origin, "progress": dataclasses.asdict(progress)},
+        "tokenizer_reference": reference,
+    }
+    write_tensors(folder / WEIGHTS, tensors)
+    vocabulary.save(tokenizer, folder)
+    write_json(folder / SIDECAR, without_folders(sidecar))
+
+
+def read(file: Path, sidecar: Path) -> Weights:
+    stored, folder = read_json(sidecar), sidecar.parent
+    if VERSION_KEY not in stored:
+        raise UserError(f"{folder} is another trainer's. Make a run of it with `ssmjax import safetensors`.")
+    try:
+        if stored[VERSION_KEY] > FORMAT_VERSION:
+            raise UserError(f"{folder} has export format {stored[VERSION_KEY]}. Upgrade ssmjax to open it.")
+        config, names = stored["model_config"], [str(name) for name in stored["tensor_names"]]
+        if config.keys() >= SIZES.keys():
+            config = {SIZES.get(name, name): value for name, value in config.items()}
+        settings = build(Settings, code.as_runnable(folder, stored["checkpoint_config"] | {"model": config}))
+        progress = build(Progress, stored["provenance"]["progress"], "provenance.progress.")
+        fingerprint = stored["tokenizer_reference"]["fingerprint"]
+    except (KeyError, TypeError, AttributeError) as error:
+        raise UserError(f"{sidecar} is damaged ({error!r}). Copy it again, or export the run again.") from error
+    model, tensors = claimed_model(settings.model, sidecar), read_tensors(file)
+    require(names, tensors, file)
+    params = PYTORCH.read(model, unwrap(tensors, file), file) if type(model) is GPT else _as_named(model, tensors, file)
+    tokenizer = load_tokenizer(folder)
+    if tokenizer.fingerprint != fingerprint:
+        raise UserError(f"The tokenizer in {folder} is not the one that was exported. Copy the whole folder again.")
+    return Weights(model, params, tokenizer, settings, progress)
+
+
+def _as_named(model: LanguageModel, tensors: Tensors, file: Path) -> arrays.Params:
+    """A run may lack whole groups of weights, such as a DLM's later parts, but never some of a group."""
+    groups = {name.rpartition(".")[0] for name in tensors}
+    plan = arrays.flatten(model.plan())
+    shapes = {name: parameter.shape for name, parameter in plan.items() if name.rpartition(".")[0] in groups}
+    return arrays.unflatten(fit(tensors, shapes, file))

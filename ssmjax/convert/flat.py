@@ -1,0 +1,62 @@
+"""A GPT from a headerless file of float32 numbers."""
+
+import dataclasses
+import math
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, cast
+
+import numpy as np
+
+from ssmjax import recipes
+from ssmjax.config import Settings
+from ssmjax.convert.layouts import FLAT
+from ssmjax.convert.vocabulary import ids_only
+from ssmjax.convert.weights import Weights, claimed_model
+from ssmjax.data.tokenizers import Tokenizer, bpe_size, named_tokenizer
+from ssmjax.errors import UserError
+from ssmjax.models.gpt import GPT
+from ssmjax.reporting import Reporter
+
+_NUMBER = np.dtype("<f4")
+
+
+def read(
+    file: Path, recipe: str | Path, changes: Mapping[str, Any], tokenizer: Tokenizer | None, reporter: Reporter
+) -> Weights:
+    """The file says nothing about itself, so the model is the recipe's, with `changes`."""
+    if not file.is_file():
+        raise UserError(f"There is no file {file}. Check the path.")
+    for key in (key for key in changes if not key.startswith("model.")):
+        raise UserError(f"The setting {key} has no effect here. Only those that start with 'model.' do.")
+    settings = recipes.load_recipe(recipe, changes)
+    if settings.model["name"] != "gpt":
+        raise UserError(f"A flat file holds a GPT, which {recipe} is not. Choose another --recipe.")
+    if "vocabulary_size" not in settings.model:
+        tokenizer = tokenizer or _offline_tokenizer(settings)
+        size = tokenizer.vocabulary_size if tokenizer else _learned_size(settings, recipe)
+        settings = dataclasses.replace(settings, model=settings.model | {"vocabulary_size": size})
+    model = cast(GPT, claimed_model(settings.model, f"The recipe {recipe}"))
+    shapes = FLAT.shapes(model)
+    ends = np.cumsum([math.prod(shape) for shape in shapes.values()], dtype=object).tolist()
+    if (length := file.stat().st_size) != ends[-1] * _NUMBER.itemsize:
+        raise UserError(
+            f"{file} has the wrong length: {length:,} bytes, where the {ends[-1]:,} float32 parameters of {recipe} "
+            f"take {ends[-1] * _NUMBER.itemsize:,}. Copy it again, or give its sizes with --recipe or --set "
+            "model.KEY=VALUE."
+        )
+    pieces = np.split(np.fromfile(file, _NUMBER), ends[:-1])
+    tensors = {name: piece.reshape(shape) for (name, shape), piece in zip(shapes.items(), pieces, strict=True)}
+    params = FLAT.read(model, tensors, file)
+    return Weights.imported("gpt", model, params, tokenizer or ids_only(model.vocabulary_size, file, reporter))
+
+
+def _offline_tokenizer(settings: Settings) -> Tokenizer | None:
+    name = settings.data.tokenizer
+    return named_tokenizer(name) if name.partition(":")[0] in ("byte", "ascii", "ids") else None
+
+
+def _learned_size(settings: Settings, recipe: str | Path) -> int:
+    if settings.data.tokenizer.partition(":")[0] != "bpe":
+        raise UserError(f"{recipe} does not fix its vocabulary. Give --tokenizer, or --set model.vocabulary_size=N.")
+    return bpe_size(settings.data.tokenizer)

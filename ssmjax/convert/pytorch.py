@@ -1,0 +1,95 @@
+"""A GPT from another trainer's safetensors file, whose sidecar may give little more than sizes."""
+
+import dataclasses
+import re
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, cast
+
+from ssmjax.convert.exported import SIZES
+from ssmjax.convert.layouts import PYTORCH, unwrap
+from ssmjax.convert.vocabulary import find_tokenizer, ids_only
+from ssmjax.convert.weights import Weights, claimed_model, require
+from ssmjax.data.tokenizers import Tokenizer
+from ssmjax.errors import UserError
+from ssmjax.formats.tensors import Tensors, read_json, read_tensors
+from ssmjax.models.gpt import GPT
+from ssmjax.reporting import Reporter
+from ssmjax.runs.snapshots import Progress
+
+# No tensor shows these.
+_ASSUMED = {"norm": "pre", "activation": "gelu", "norm_epsilon": 1e-5}
+_SWITCHES = {
+    "norm_bias": r".*(norm[12]|ln_f)\.bias",
+    "linear_bias": r".*(proj|linear[12])[._]bias",
+    "head_bias": r"head\.bias",
+}
+_SETTINGS = (*SIZES.values(), *_ASSUMED, *_SWITCHES, "mlp_width", "tied", "dropout")
+
+
+def find_sidecar(file: Path) -> Path:
+    """The JSON file of the same name, or else the one beside it that has a `model_config`."""
+    stem = file.name.removesuffix(".index.json").removesuffix(".safetensors")
+    if (namesake := file.with_name(f"{stem}.json")).is_file():
+        return namesake
+    found, problem = [], None
+    for candidate in sorted(file.parent.glob("*.json")):
+        try:
+            found += [candidate] if "model_config" in read_json(candidate) else []
+        except UserError as error:
+            problem = error
+    found = [it for it in found if re.match(rf"{re.escape(stem)}[._-]", it.name)] or found
+    if len(found) > 1:
+        raise UserError(f"{', '.join(it.name for it in found)} could each describe {file}. Name one {namesake.name}.")
+    if not found and (file.parent / "config.json").is_file():
+        raise UserError(f"{file.parent} has a config.json and no sidecar. For a GPT-2, use `ssmjax import hf`.")
+    if not found:
+        wanted = f"a model_config of {', '.join(SIZES)}"
+        raise problem or UserError(f"{file} has no sidecar. Write {namesake.name} beside it, with {wanted}.")
+    return found[0]
+
+
+def read(
+    file: Path, sidecar: Path, chosen: Mapping[str, str], tokenizer: Tokenizer | None, reporter: Reporter
+) -> Weights:
+    """`chosen` holds the settings that the user gave. They beat the sidecar, which beats what the tensors suggest."""
+    stored = read_json(sidecar)
+    config = stored.get("model_config")
+    config = dict(config) if isinstance(config, dict) else {}
+    if isinstance(config.get("norm_first"), bool):
+        config["norm"] = "pre" if config.pop("norm_first") else "post"
+    stated = {SIZES.get(name, name): value for name, value in config.items() if SIZES.get(name, name) in _SETTINGS}
+    if missing := [theirs for theirs, ours in SIZES.items() if ours not in stated]:
+        raise UserError(f"{sidecar} lacks {', '.join(missing)} in its model_config. Add that.")
+    tensors = read_tensors(file)
+    if isinstance(listed := stored.get("tensor_names"), list):
+        require([str(name) for name in listed], tensors, file)
+    tensors = unwrap(tensors, file)
+    stated |= chosen
+    model = cast(GPT, claimed_model({"name": "gpt", **_ASSUMED, **_evident(tensors), **stated}, sidecar))
+    params = PYTORCH.read(model, tensors, file)
+
+    assumed = [f"{name} {value}" for name, value in _ASSUMED.items() if name not in stated]
+    if "head.weight" not in tensors and "tied" not in stated:
+        assumed.append("a head tied to the token table")
+    if assumed:
+        reporter.warn(
+            f"Assumed {', '.join(assumed)}, which {sidecar.name} does not say. If the trainer differs, import "
+            "again with --norm pre|post or --activation gelu|gelu_tanh|relu, or add to its model_config."
+        )
+    if unread := [name for name in config if SIZES.get(name, name) not in (*_SETTINGS, "name")]:
+        reporter.warn(f"Ignored {', '.join(unread)} in the model_config of {sidecar.name}.")
+    tokenizer = tokenizer or find_tokenizer(file.parent, str(file.parent.absolute()))
+    weights = Weights.imported("gpt", model, params, tokenizer or ids_only(model.vocabulary_size, file, reporter))
+    step = stored.get("global_step")
+    steps = dict.fromkeys(params, step) if type(step) is int and step >= 0 else {}
+    return dataclasses.replace(weights, progress=Progress(part_steps=steps))
+
+
+def _evident(tensors: Tensors) -> dict[str, Any]:
+    """One bias of a kind calls for them all, so that a missing one is reported and not taken for zero."""
+    found: dict[str, Any] = {key: any(re.fullmatch(it, name) for name in tensors) for key, it in _SWITCHES.items()}
+    with suppress(KeyError, IndexError):  # reading the weights names what is wrong with this one
+        found["mlp_width"] = tensors[PYTORCH.names(1)["block_0.up.weight"]].shape[0]
+    return found | {"tied": PYTORCH.is_tied(tensors)}

@@ -1,0 +1,96 @@
+"""The tokenizer that lies beside a model's weights."""
+
+import copy
+from pathlib import Path
+
+import tokenizers
+from tokenizers import decoders, models, pre_tokenizers
+
+from ssmjax.convert.privacy import without_folders
+from ssmjax.data.tokenizers import Tokenizer, load_tokenizer, named_tokenizer
+from ssmjax.data.tokenizers.base import DESCRIPTION_FILE
+from ssmjax.data.tokenizers.simple import ByteTokenizer, CharacterTokenizer, IdTokenizer
+from ssmjax.data.tokenizers.subword import DEFINITION_FILE, END_OF_TEXT, SubwordTokenizer
+from ssmjax.errors import UserError
+from ssmjax.files import write_atomically
+from ssmjax.formats.tensors import write_json
+from ssmjax.reporting import Reporter
+
+OLDER_FILES = ("vocab.json", "merges.txt")
+
+
+def find_tokenizer(folder: Path, name: str) -> Tokenizer | None:
+    """The one in `folder` or in its `tokenizer`. It is called `name` unless ssmjax saved it."""
+    for place in (folder, folder / "tokenizer"):
+        if (place / DESCRIPTION_FILE).is_file():
+            return load_tokenizer(place)
+        if (place / DEFINITION_FILE).is_file():
+            found = named_tokenizer(str(place.absolute() / DEFINITION_FILE))
+            found.name = name
+            return found
+        if all((place / file).is_file() for file in OLDER_FILES):
+            return SubwordTokenizer(name, _from_merges(place))
+    return None
+
+
+def ids_only(size: int, source: object, reporter: Reporter) -> Tokenizer:
+    reporter.warn(f"{source} comes with no tokenizer, so its text is token ids (ids:{size}). Import with --tokenizer.")
+    return IdTokenizer(size)
+
+
+def save(tokenizer: Tokenizer, folder: Path) -> None:
+    shared = copy.copy(tokenizer)
+    shared.name = without_folders(tokenizer.name)
+    shared.save(folder)
+
+
+def save_for_transformers(tokenizer: Tokenizer, context: int, folder: Path) -> None:
+    """Adds what AutoTokenizer needs. Bare ids have no such form."""
+    save(tokenizer, folder)
+    if isinstance(tokenizer, IdTokenizer):
+        return
+    if isinstance(tokenizer, ByteTokenizer):
+        symbols = _byte_symbols()[: tokenizer.vocabulary_size]
+        write_atomically(folder / DEFINITION_FILE, _over_bytes(_without_merges(symbols)).to_str().encode())
+    elif isinstance(tokenizer, CharacterTokenizer):
+        inner = tokenizers.Tokenizer(_without_merges(tokenizer.characters))
+        inner.decoder = decoders.Fuse()
+        write_atomically(folder / DEFINITION_FILE, inner.to_str().encode())
+    ending = None if tokenizer.end_of_text is None else tokenizer.decode([tokenizer.end_of_text])
+    options = {
+        "tokenizer_class": "PreTrainedTokenizerFast",  # GPT-2's own class would replace the rules with its own
+        "model_input_names": ["input_ids", "attention_mask"],
+        "model_max_length": context,
+        "clean_up_tokenization_spaces": False,
+    }
+    write_json(folder / "tokenizer_config.json", options | {"bos_token": ending, "eos_token": ending})
+
+
+def _from_merges(folder: Path) -> str:
+    try:
+        inner = _over_bytes(models.BPE.from_file(*(str(folder / file) for file in OLDER_FILES)))
+    except Exception as error:  # the library raises nothing narrower
+        raise UserError(
+            f"{' or '.join(OLDER_FILES)} in {folder} is damaged ({error}). Copy them again, or give --tokenizer."
+        ) from error
+    if inner.token_to_id(END_OF_TEXT) is not None:
+        inner.add_special_tokens([END_OF_TEXT])
+    return inner.to_str()
+
+
+def _over_bytes(model: models.BPE) -> tokenizers.Tokenizer:
+    inner = tokenizers.Tokenizer(model)
+    inner.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    inner.decoder = decoders.ByteLevel()
+    return inner
+
+
+def _without_merges(symbols: str) -> models.BPE:
+    return models.BPE({symbol: index for index, symbol in enumerate(symbols)}, [])
+
+
+def _byte_symbols() -> str:
+    """Byte-level vocabularies spell a printable byte as itself, and the others in order from U+0100."""
+    alphabet = set(pre_tokenizers.ByteLevel.alphabet())
+    substitutes = (symbol for symbol in sorted(alphabet) if ord(symbol) > 255)
+    return "".join(chr(byte) if chr(byte) in alphabet else next(substitutes) for byte in range(256))

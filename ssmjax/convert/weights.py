@@ -1,0 +1,91 @@
+"""What every format is read into and written from, and the checks that all readers share."""
+
+import dataclasses
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ssmjax.arrays import Params
+from ssmjax.config import DataSettings, Settings
+from ssmjax.data.tokenizers import Tokenizer
+from ssmjax.errors import UserError
+from ssmjax.formats.tensors import Tensors
+from ssmjax.models.contract import LanguageModel
+from ssmjax.models.registry import build_model, model_settings
+from ssmjax.runs.snapshots import Progress
+from ssmjax.validation import build
+
+# Far beyond any real model. Past these, merely listing the weights could exhaust the memory.
+_LARGEST = {"depth": 2**12, "width": 2**20, "expansion": 2**10} | dict.fromkeys(
+    ("mlp_width", "context", "vocabulary_size"), 2**31 - 1
+)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Weights:
+    model: LanguageModel
+    params: Params
+    tokenizer: Tokenizer
+    settings: Settings
+    progress: Progress = field(default_factory=Progress)
+
+    @classmethod
+    def imported(cls, name: str, model: LanguageModel, params: Params, tokenizer: Tokenizer) -> "Weights":
+        """With every setting written out, or --init-from would take the others from its recipe."""
+        if tokenizer.vocabulary_size > model.vocabulary_size:
+            raise UserError(
+                f"The tokenizer {tokenizer.name} has {tokenizer.vocabulary_size:,} tokens, but the weights only "
+                f"{model.vocabulary_size:,}. Give --tokenizer the one that they were trained with."
+            )
+        settings = Settings({"name": name}, data=DataSettings(tokenizer=tokenizer.name), precision="fp32")
+        return cls(model, params, tokenizer, dataclasses.replace(settings, model=model_settings(settings, model)))
+
+
+def claimed_model(options: Mapping[str, Any], source: object) -> LanguageModel:
+    """The model that `source` describes. Nothing of its size is allocated."""
+    try:
+        model = build_model(build(Settings, {"model": options, "precision": "fp32"}), 1)
+    except UserError as error:
+        raise UserError(f"{source}: {error}") from error
+    for name, largest in _LARGEST.items():
+        if isinstance(size := getattr(model, name, None), int) and size > largest:
+            raise UserError(f"{source} claims a {name} of {size:,}, which no real model has. Correct it.")
+    return model
+
+
+def require(names: Collection[str], tensors: Tensors, file: Path) -> None:
+    if missing := [name for name in names if name not in tensors]:
+        raise UserError(f"{file} lacks {_some(missing)}. Check that it is whole, and that the sizes are its own.")
+
+
+def fit(tensors: Tensors, shapes: Mapping[str, tuple[int, ...]], file: Path) -> Tensors:
+    """The tensors as float32, provided that they are exactly those of `shapes`."""
+    require(shapes, tensors, file)
+    if extra := sorted(tensors.keys() - shapes.keys()):
+        raise UserError(f"{file} holds {_some(extra)}, for which the model has no place. Check its kind and sizes.")
+    for name, shape in shapes.items():
+        if tensors[name].shape != shape:
+            raise UserError(
+                f"{file}: the tensor {name} has the shape {list(tensors[name].shape)}, but the model needs "
+                f"{list(shape)}. Check that the sizes are this file's."
+            )
+    return {name: _float32(tensors[name], f"{file}: the tensor {name}") for name in shapes}
+
+
+def _float32(tensor: np.ndarray, label: str) -> np.ndarray:
+    if "float" not in tensor.dtype.name:
+        raise UserError(f"{label} has the type {tensor.dtype}. Save it as F32, F16 or BF16, without quantizing.")
+    with np.errstate(all="ignore"):  # An overflow gives an infinity, which is reported below.
+        values = tensor.astype(np.float32, copy=False)
+    if not np.isfinite(values).all():
+        raise UserError(f"{label} holds NaN or infinity. Use a checkpoint from before the training diverged.")
+    return values
+
+
+def _some(names: list[str]) -> str:
+    if len(names) == 1:
+        return f"the tensor {names[0]}"
+    return f"the tensors {', '.join(names[:3])}" + (f" and {len(names) - 3:,} more" if len(names) > 3 else "")

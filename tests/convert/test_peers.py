@@ -1,0 +1,131 @@
+"""Against real PyTorch and transformers. They are imported late, because the default suite runs without them."""
+
+import json
+
+import numpy as np
+import pytest
+
+import ssmjax
+from ssmjax import arrays
+from ssmjax.data.tokenizers import named_tokenizer
+from ssmjax.data.tokenizers.simple import CharacterTokenizer
+from ssmjax.data.tokenizers.subword import SubwordTokenizer
+from tests.convert.support import BIASED, FOREIGN_SIZES, SMALL_GPT, export, logits, make_run
+from tests.support import SMALL, story
+
+pytestmark = pytest.mark.peers
+
+TOKENS = np.random.default_rng(0).integers(0, 256, (3, 12))
+
+
+def stock_module(norm="pre", activation="gelu", norm_bias=False, linear_bias=False, head_bias=False, tied=True):
+    from torch import nn
+
+    bias = norm_bias or linear_bias
+    options = {"activation": activation, "norm_first": norm == "pre", "bias": bias, "batch_first": True}
+    module = nn.Module()
+    module.token_emb, module.pos_emb = nn.Embedding(256, 8), nn.Embedding(12, 8)
+    module.blocks = nn.TransformerEncoder(nn.TransformerEncoderLayer(8, 2, 20, **options), 2, None, False)
+    module.ln_f, module.head = nn.LayerNorm(8, bias=bias), nn.Linear(8, 256, bias=head_bias)
+    if tied:
+        module.head.weight = module.token_emb.weight
+    return module.eval()
+
+
+def stock_logits(module):
+    import torch
+
+    mask = torch.nn.Transformer.generate_square_subsequent_mask(12)
+    x = module.token_emb(torch.tensor(TOKENS)) + module.pos_emb.weight
+    return module.head(module.ln_f(module.blocks(x, mask))).detach().numpy()
+
+
+def transformers_logits(model, tokens):
+    import torch
+
+    return model(torch.tensor(tokens)).logits.detach().numpy()
+
+
+def assert_close(ours, theirs, rtol=0.0):
+    print(f"largest difference {np.abs(ours - theirs).max():.2e} in logits of up to {np.abs(theirs).max():.1f}")
+    np.testing.assert_allclose(ours, theirs, rtol=rtol, atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"norm_bias": True, "tied": False},
+        {"linear_bias": True, "head_bias": True},
+        BIASED | {"norm": "post", "activation": "relu", "tied": False},
+    ],
+)
+def test_pytorch_loads_an_export_strictly(options, tmp_path):
+    from safetensors.torch import load_file
+
+    run, module = make_run(tmp_path / "run", SMALL_GPT | options), stock_module(**options)
+    module.load_state_dict(load_file(export(run) / "model.safetensors"), strict=True)
+    assert_close(logits(run, TOKENS), stock_logits(module))
+
+
+@pytest.mark.parametrize("options", [{}, BIASED | {"norm": "post", "activation": "relu", "tied": False}])
+def test_what_pytorch_saved_is_imported(options, tmp_path):
+    import torch
+    from safetensors.torch import save_model
+
+    torch.manual_seed(0)
+    module = stock_module(**options)
+    for weight in module.parameters():
+        torch.nn.init.normal_(weight, std=0.5)
+    save_model(module, tmp_path / "weights.safetensors")
+    (tmp_path / "weights.json").write_text(json.dumps({"model_config": FOREIGN_SIZES}))
+    chosen = {name: options.get(name) for name in ("norm", "activation")}
+    run = ssmjax.import_safetensors(tmp_path, out=tmp_path / "run", **chosen)
+    assert_close(logits(run, TOKENS), stock_logits(module))
+
+
+@pytest.mark.parametrize(
+    ("options", "kind"),
+    [
+        ({}, "byte"),
+        ({"norm_bias": True, "tied": False, "activation": "relu"}, "char"),
+        (BIASED | {"activation": "gelu_tanh", "norm_epsilon": 1e-3}, "bpe"),
+    ],
+)
+def test_transformers_loads_an_hf_export(options, kind, tmp_path):
+    from transformers import AutoModelForCausalLM, AutoTokenizer
+
+    text = "the cat , sat\n\té ¡ 😀\x7f "
+    learned = {"char": CharacterTokenizer.learn([text]), "bpe": SubwordTokenizer.learn(270, [story(500)])}
+    tokenizer = learned.get(kind) or named_tokenizer(kind)
+    run = make_run(tmp_path / "run", SMALL_GPT | options | {"vocabulary_size": 272}, tokenizer)
+    folder = export(run, "hf")
+    model, report = AutoModelForCausalLM.from_pretrained(folder, output_loading_info=True)
+    assert not any(report.values())
+    assert_close(logits(run, TOKENS), transformers_logits(model, TOKENS))
+    theirs = AutoTokenizer.from_pretrained(folder)
+    assert theirs(text).input_ids == tokenizer.encode(text).tolist()
+    assert theirs.decode(theirs(text).input_ids) == text
+    assert (len(theirs), theirs.eos_token_id) == (tokenizer.vocabulary_size, tokenizer.end_of_text)
+
+    model.save_pretrained(tmp_path / "saved", max_shard_size="5KB")
+    again = ssmjax.import_hf(tmp_path / "saved", out=tmp_path / "again")
+    assert_close(logits(again, TOKENS), transformers_logits(model, TOKENS))
+
+
+def test_the_real_gpt2_gives_the_same_logits_and_text_and_is_fine_tuned(cli, corpus, tmp_path):
+    from transformers import AutoModelForCausalLM, AutoTokenizer
+
+    name, prompt, run = "openai-community/gpt2", "The capital of France, as every child knows, is", tmp_path / "run"
+    cli("import", "hf", name, "--out", run)
+    model, tokenizer = AutoModelForCausalLM.from_pretrained(name), AutoTokenizer.from_pretrained(name)
+    inputs = tokenizer(prompt, return_tensors="pt")
+    # Its logits pass 100 in size, where one step of a float32 is already 8e-6.
+    assert_close(logits(run, inputs.input_ids.numpy()), transformers_logits(model, inputs.input_ids.numpy()), 1e-5)
+    theirs = tokenizer.decode(model.generate(**inputs, max_new_tokens=30, do_sample=False)[0])
+    assert cli("sample", run, "--prompt", prompt, "--max-tokens", 30, "--temperature", 0).out == theirs + "\n"
+
+    settings = SMALL | {"steps": 2, "batch_size": 1, "train": ["block_11"]}
+    tuned = ssmjax.train("gpt-tiny", data=corpus, out=tmp_path / "tuned", init_from=run, settings=settings).run
+    before, after = ssmjax.load(run).params, ssmjax.load(tuned).params
+    assert [part for part in before if arrays.digest(before[part]) != arrays.digest(after[part])] == ["block_11"]
