@@ -5,7 +5,7 @@ import shutil
 import tempfile
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args, get_type_hints
 
 from ssmjax import arrays
 from ssmjax.config import DataSettings, Settings
@@ -17,6 +17,7 @@ from ssmjax.formats.tensors import find_weights, read_json
 from ssmjax.hardware.devices import start_devices
 from ssmjax.inference.trained import load
 from ssmjax.models.dlm.model import DLM
+from ssmjax.models.gpt import GPT
 from ssmjax.reporting import Reporter
 from ssmjax.runs.folder import RunFolder, describe_run
 from ssmjax.runs.snapshots import Progress
@@ -60,18 +61,30 @@ def import_safetensors(
 
     `norm` and `activation` say what another trainer's sidecar leaves out. A warning names what is assumed.
     """
-    given = _prepare(out, tokenizer)
+    chosen = {name: value for name, value in {"norm": norm, "activation": activation}.items() if value is not None}
+    for name, value in chosen.items():
+        if value not in (choices := get_args(get_type_hints(GPT)[name])):
+            raise unknown(f"--{name}", value, choices)
+    given, reporter = _prepare(out, tokenizer), reporter or Reporter()
     file = find_weights(Path(source).expanduser())
     sidecar = pytorch.find_sidecar(file)
-    chosen = {name: value for name, value in {"norm": norm, "activation": activation}.items() if value is not None}
-    if exported.VERSION_KEY not in read_json(sidecar):
-        return _adopt(out, pytorch.read(file, sidecar, chosen, given, reporter or Reporter()))
+    if exported.VERSION_KEY in read_json(sidecar):
+        weights = _read_export(file, sidecar, chosen, given)
+    else:
+        weights = pytorch.read(file, sidecar, chosen, given, reporter)
+    if weights.progress.part_steps and pytorch.is_another_steps(sidecar, file):
+        reporter.warn(f"Ignored the global_step of {sidecar.name}, whose number is not that of {file.name}.")
+        weights = dataclasses.replace(weights, progress=Progress(window=weights.progress.window))
+    return _adopt(out, weights)
+
+
+def _read_export(file: Path, sidecar: Path, chosen: Mapping[str, str], given: Tokenizer | None) -> Weights:
     found = exported.read(file, sidecar)
     for name in (name for name, value in chosen.items() if found.settings.model.get(name) != value):
         raise UserError(f"{sidecar} describes its model in full, and --{name} disagrees. Leave that out.")
     # Without its stages, which belong to a run that is not here.
     weights = Weights.imported(found.settings.model["name"], found.model, found.params, given or found.tokenizer)
-    return _adopt(out, dataclasses.replace(weights, progress=found.progress))
+    return dataclasses.replace(weights, progress=found.progress)
 
 
 def import_hf(

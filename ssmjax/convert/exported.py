@@ -1,6 +1,7 @@
 """Our safetensors export: the weights of any model, a JSON sidecar, the tokenizer and the user's own code."""
 
 import dataclasses
+import math
 from collections.abc import Mapping
 from datetime import UTC, datetime
 from pathlib import Path
@@ -71,7 +72,7 @@ def write(weights: Weights, origin: Mapping[str, Any], folder: Path) -> None:
     }
     write_tensors(folder / WEIGHTS, tensors)
     vocabulary.save(tokenizer, folder)
-    write_json(folder / SIDECAR, without_folders(sidecar))
+    write_json(folder / SIDECAR, without_folders(sidecar, tokenizer.name))
 
 
 def read(file: Path, sidecar: Path) -> Weights:
@@ -89,6 +90,7 @@ def read(file: Path, sidecar: Path) -> Weights:
         fingerprint = stored["tokenizer_reference"]["fingerprint"]
     except (KeyError, TypeError, AttributeError) as error:
         raise UserError(f"{sidecar} is damaged ({error!r}). Copy it again, or export the run again.") from error
+    _check_counts(progress, sidecar)
     model, tensors = claimed_model(settings.model, sidecar), read_tensors(file)
     require(names, tensors, file)
     params = PYTORCH.read(model, unwrap(tensors, file), file) if type(model) is GPT else _as_named(model, tensors, file)
@@ -96,6 +98,16 @@ def read(file: Path, sidecar: Path) -> Weights:
     if tokenizer.fingerprint != fingerprint:
         raise UserError(f"The tokenizer in {folder} is not the one that was exported. Copy the whole folder again.")
     return Weights(model, params, tokenizer, settings, progress)
+
+
+def _check_counts(progress: Progress, sidecar: Path) -> None:
+    counts: dict[str, Any] = {f"part_steps.{part}": steps for part, steps in progress.part_steps.items()}
+    for name, stage in progress.stages.items():
+        counts |= {f"stages.{name}.{key}": stage.get(key) if isinstance(stage, dict) else None for key in _TOTALS}
+    for name in (name for name, it in counts.items() if type(it) not in (int, float) or not 0 <= it < math.inf):
+        raise UserError(
+            f"{sidecar} is damaged (provenance.progress.{name} is not a count). Copy it again, or export the run again."
+        )
 
 
 def _as_named(model: LanguageModel, tensors: Tensors, file: Path) -> arrays.Params:

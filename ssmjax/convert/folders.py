@@ -5,15 +5,23 @@ from typing import Any
 
 from ssmjax.convert import exported, huggingface
 from ssmjax.convert.weights import Weights
-from ssmjax.formats.tensors import INDEX, WEIGHTS, read_json
+from ssmjax.errors import UserError
+from ssmjax.formats.tensors import WEIGHTS, find_weights, read_json
 from ssmjax.reporting import Reporter
 from ssmjax.runs.folder import RunFolder
 
 IMPORTED = "imported"  # in place of a recipe's name
+_SAFETENSORS = ("*.safetensors", "*.safetensors.index.json")
+_SIGNS = (exported.SIDECAR, *_SAFETENSORS, "pytorch_model*.bin")
 
 
 def is_export(folder: RunFolder) -> bool:
-    return not folder.exists() and any((folder.path / name).is_file() for name in (exported.SIDECAR, WEIGHTS, INDEX))
+    """Whether it looks meant as one. Opening it says what is wrong with a near miss."""
+    return not folder.exists() and _holds(folder.path, _SIGNS)
+
+
+def _holds(path: Path, patterns: tuple[str, ...]) -> bool:
+    return any(path.match(it) if path.is_file() else any(path.glob(it)) for it in patterns)
 
 
 def open_export(folder: Path, reporter: Reporter) -> Weights:
@@ -31,4 +39,14 @@ def origin(folder: RunFolder) -> dict[str, Any]:
 
 
 def _is_gpt2(folder: Path) -> bool:
-    return (folder / huggingface.CONFIG).is_file() and not (folder / exported.SIDECAR).is_file()
+    """Whether it is an hf export rather than a safetensors one. Anything else is refused."""
+    if (folder / exported.SIDECAR).is_file():
+        return False
+    if (folder / huggingface.CONFIG).is_file():
+        return True
+    if not _holds(folder, (exported.SIDECAR, *_SAFETENSORS)):
+        find_weights(folder)  # which refuses a pickle
+    otherwise = "or make a run of another trainer's weights with `ssmjax import safetensors`"
+    if folder.is_file():
+        raise UserError(f"{folder} is a single file. Give the folder of an export, {folder.parent}, {otherwise}.")
+    raise UserError(f"{folder} has neither {exported.SIDECAR} nor {huggingface.CONFIG}. Restore it, {otherwise}.")

@@ -9,7 +9,7 @@ from ssmjax.convert import vocabulary
 from ssmjax.convert.layouts import GPT2, unwrap
 from ssmjax.convert.weights import Weights, claimed_model
 from ssmjax.data.tokenizers import Tokenizer
-from ssmjax.data.tokenizers.subword import DEFINITION_FILE
+from ssmjax.data.tokenizers.subword import DEFINITION_FILE, SubwordTokenizer
 from ssmjax.errors import UserError
 from ssmjax.formats import tensors
 from ssmjax.models.gpt import GPT
@@ -30,6 +30,7 @@ _SETTINGS = {
     "tied": ("tie_word_embeddings", True),
 }
 _ACTIVATIONS = {"gelu": ("gelu",), "gelu_tanh": ("gelu_new", "gelu_pytorch_tanh", "gelu_fast"), "relu": ("relu",)}
+_DEFAULT_ENDING = 50256  # transformers writes it whatever the vocabulary
 _FIXED = {"scale_attn_weights": True, "scale_attn_by_inverse_layer_idx": False, "add_cross_attention": False}
 
 
@@ -55,17 +56,32 @@ def write(weights: Weights, folder: Path) -> None:
 def read(source: str | Path, tokenizer: Tokenizer | None, reporter: Reporter) -> Weights:
     """`source` is a folder, or a name on the hub."""
     folder = Path(source).expanduser()
+    name = str(folder.absolute() if folder.exists() else source)  # a local folder must not pass for a hub name
     if not folder.exists():
         folder = _download(str(source), with_tokenizer=tokenizer is None)
     file = tensors.find_weights(folder)
+    if file.suffix == ".json" and not file.name.endswith(".index.json"):
+        raise UserError(f"{file} holds no weights. Give its folder, {file.parent}.")
     model = _read_config(file.with_name(CONFIG))
     found = unwrap(tensors.read_tensors(file), file)
     # A head that was saved with values of its own is the one that the model used.
     model = dataclasses.replace(model, tied=model.tied and GPT2.is_tied(found))
     params = GPT2.read(model, found, file)
-    tokenizer = tokenizer or vocabulary.find_tokenizer(file.parent, str(source))
+    tokenizer = tokenizer or vocabulary.find_tokenizer(file.parent, name)
     tokenizer = tokenizer or vocabulary.ids_only(model.vocabulary_size, source, reporter)
-    return Weights.imported("gpt", model, params, tokenizer)
+    _adopt_ending(tokenizer, tensors.read_json(file.with_name(CONFIG)).get("eos_token_id"))
+    return Weights.imported("gpt", model, params, tokenizer, f"`ssmjax import hf {source} --out RUN --tokenizer`")
+
+
+def _adopt_ending(tokenizer: Tokenizer, ending: object) -> None:
+    """Only a subword vocabulary has such a token. Without a valid id, it is known by its spelling."""
+    valid = type(ending) is int and 0 <= ending < tokenizer.vocabulary_size
+    if (
+        valid
+        and isinstance(tokenizer, SubwordTokenizer)
+        and (ending != _DEFAULT_ENDING or tokenizer.end_of_text is None)
+    ):
+        tokenizer.end_of_text = cast(int, ending)
 
 
 def _read_config(path: Path) -> GPT:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import re
+from collections import Counter
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
@@ -26,6 +27,7 @@ _SWITCHES = {
     "head_bias": r"head\.bias",
 }
 _SETTINGS = (*SIZES.values(), *_ASSUMED, *_SWITCHES, "mlp_width", "tied", "dropout")
+_ALIASES = SIZES | {"tie_weights": "tied", "tie_word_embeddings": "tied", "layer_norm_eps": "norm_epsilon"}
 
 
 def find_sidecar(file: Path) -> Path:
@@ -50,35 +52,49 @@ def find_sidecar(file: Path) -> Path:
     return found[0]
 
 
+def is_another_steps(sidecar: Path, file: Path) -> bool:
+    """Whether both names are numbered, and the sidecar's has a number that the file's lacks."""
+    theirs, ours = (Counter(map(int, re.findall(r"[0-9]+", path.name))) for path in (sidecar, file))
+    return bool(ours and theirs - ours)
+
+
 def read(
     file: Path, sidecar: Path, chosen: Mapping[str, str], tokenizer: Tokenizer | None, reporter: Reporter
 ) -> Weights:
     """`chosen` holds the settings that the user gave. They beat the sidecar, which beats what the tensors suggest."""
     stored = read_json(sidecar)
     config = stored.get("model_config")
-    config = dict(config) if isinstance(config, dict) else {}
+    config = {name: it for name, it in config.items() if it is not None} if isinstance(config, dict) else {}
     if isinstance(config.get("norm_first"), bool):
         config["norm"] = "pre" if config.pop("norm_first") else "post"
-    stated = {SIZES.get(name, name): value for name, value in config.items() if SIZES.get(name, name) in _SETTINGS}
+    stated = {_ALIASES.get(name, name): it for name, it in config.items() if _ALIASES.get(name, name) in _SETTINGS}
     if missing := [theirs for theirs, ours in SIZES.items() if ours not in stated]:
         raise UserError(f"{sidecar} lacks {', '.join(missing)} in its model_config. Add that.")
     tensors = read_tensors(file)
     if isinstance(listed := stored.get("tensor_names"), list):
         require([str(name) for name in listed], tensors, file)
-    tensors = unwrap(tensors, file)
+    count, tensors = len(tensors), unwrap(tensors, file)
+    guessed_tied = "head.weight" not in tensors and "tied" not in stated
+    if guessed_tied and (claimed := stored.get("num_tensors")) not in (None, count):
+        raise UserError(
+            f"{file} lacks head.weight and holds {count} tensors, where {sidecar.name} counts {claimed!r}. "
+            "Save it again with its head or, if that is the token table, add tied: true to the model_config."
+        )
     stated |= chosen
     model = cast(GPT, claimed_model({"name": "gpt", **_ASSUMED, **_evident(tensors), **stated}, sidecar))
     params = PYTORCH.read(model, tensors, file)
 
-    assumed = [f"{name} {value}" for name, value in _ASSUMED.items() if name not in stated]
-    if "head.weight" not in tensors and "tied" not in stated:
-        assumed.append("a head tied to the token table")
-    if assumed:
+    if guessed_tied:
+        reporter.warn(
+            f"{file.name} has no head.weight, so the token table serves as the head. If the trainer did not tie "
+            "them, the predictions will be wrong: save it again with its head."
+        )
+    if assumed := [f"{name} {value}" for name, value in _ASSUMED.items() if name not in stated]:
         reporter.warn(
             f"Assumed {', '.join(assumed)}, which {sidecar.name} does not say. If the trainer differs, import "
             "again with --norm pre|post or --activation gelu|gelu_tanh|relu, or add to its model_config."
         )
-    if unread := [name for name in config if SIZES.get(name, name) not in (*_SETTINGS, "name")]:
+    if unread := [name for name in config if _ALIASES.get(name, name) not in (*_SETTINGS, "name")]:
         reporter.warn(f"Ignored {', '.join(unread)} in the model_config of {sidecar.name}.")
     tokenizer = tokenizer or find_tokenizer(file.parent, str(file.parent.absolute()))
     weights = Weights.imported("gpt", model, params, tokenizer or ids_only(model.vocabulary_size, file, reporter))

@@ -40,7 +40,7 @@ def ids_only(size: int, source: object, reporter: Reporter) -> Tokenizer:
 
 def save(tokenizer: Tokenizer, folder: Path) -> None:
     shared = copy.copy(tokenizer)
-    shared.name = without_folders(tokenizer.name)
+    shared.name = without_folders(tokenizer.name, tokenizer.name)
     shared.save(folder)
 
 

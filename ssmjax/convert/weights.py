@@ -33,12 +33,14 @@ class Weights:
     progress: Progress = field(default_factory=Progress)
 
     @classmethod
-    def imported(cls, name: str, model: LanguageModel, params: Params, tokenizer: Tokenizer) -> "Weights":
+    def imported(
+        cls, name: str, model: LanguageModel, params: Params, tokenizer: Tokenizer, option: str = "--tokenizer"
+    ) -> "Weights":
         """With every setting written out, or --init-from would take the others from its recipe."""
         if tokenizer.vocabulary_size > model.vocabulary_size:
             raise UserError(
                 f"The tokenizer {tokenizer.name} has {tokenizer.vocabulary_size:,} tokens, but the weights only "
-                f"{model.vocabulary_size:,}. Give --tokenizer the one that they were trained with."
+                f"{model.vocabulary_size:,}. Give {option} the one that they were trained with."
             )
         settings = Settings({"name": name}, data=DataSettings(tokenizer=tokenizer.name), precision="fp32")
         return cls(model, params, tokenizer, dataclasses.replace(settings, model=model_settings(settings, model)))

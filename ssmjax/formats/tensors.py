@@ -19,6 +19,7 @@ Tensors = dict[str, np.ndarray]
 WEIGHTS = "model.safetensors"
 INDEX = f"{WEIGHTS}.index.json"
 _PICKLES = (".bin", ".pt", ".pth", ".ckpt", ".pkl")
+_PARAMETER = re.compile(r".+\.\w*(weight|bias)")
 
 
 def find_weights(source: Path) -> Path:
@@ -66,8 +67,9 @@ def _read_file(path: Path) -> Tensors:
         raise UserError(
             f"{path} is truncated, damaged or not a safetensors file ({error}). Copy or download it again."
         ) from error
-    # PyTorch's save_model keeps one name of a shared tensor, and notes the others.
-    return {alias: tensors[name] for alias, name in notes.items() if name in tensors} | tensors
+    # PyTorch's save_model keeps one name of a shared tensor, and notes the others among any free-form metadata.
+    shared = {alias: tensors[name] for alias, name in notes.items() if name in tensors and _PARAMETER.fullmatch(alias)}
+    return shared | tensors
 
 
 def _read_tensor(file: Any, name: str, path: Path) -> np.ndarray:

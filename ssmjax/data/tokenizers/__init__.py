@@ -12,9 +12,10 @@ from ssmjax.errors import UserError, unknown
 from ssmjax.formats.streams import Listener
 from ssmjax.formats.text import decode_file
 
-__all__ = ["TextStream", "Tokenizer", "bpe_size", "is_learned", "load_tokenizer", "named_tokenizer"]
+__all__ = ["HUB_NAME", "TextStream", "Tokenizer", "bpe_size", "is_learned", "load_tokenizer", "named_tokenizer"]
 
 DEFAULT_BPE_SIZE = 4096
+HUB_NAME = re.compile(r"\w[\w.-]*/[\w.-]+(?<!\.json)")
 _ON_THE_HUB = {"gpt2": "openai-community/gpt2", "cl100k": "Xenova/gpt-4"}
 _CHOICES = ("byte", "ascii", "char", "bpe", "bpe:N", "ids:N", *_ON_THE_HUB, "a tokenizer.json", "a hub OWNER/NAME")
 
@@ -40,9 +41,11 @@ def named_tokenizer(name: str) -> Tokenizer:
     repository = _ON_THE_HUB.get(name, name)
     if os.path.isfile(path / DESCRIPTION_FILE):
         return load_tokenizer(path)
+    if os.path.exists(path) and HUB_NAME.fullmatch(name):
+        name = f"./{name}"  # so that it is never taken for a public name
     if os.path.isdir(path) and name:
         path /= DEFINITION_FILE
-    elif not os.path.exists(path) and re.fullmatch(r"\w[\w.-]*/[\w.-]+(?<!\.json)", repository):
+    elif not os.path.exists(path) and HUB_NAME.fullmatch(repository):
         path = download_definition(repository)
     elif not os.path.isfile(path) and not path.suffix and len(path.parts) < 2:
         raise unknown("tokenizer", name, _CHOICES)
@@ -66,8 +69,8 @@ def load_tokenizer(folder: Path) -> Tokenizer:
             case "ids":
                 return IdTokenizer(int(saved["size"]))
             case "subword":
-                tokenizer = SubwordTokenizer(saved["name"], _read(folder / DEFINITION_FILE))
-                tokenizer.end_of_text = saved["end_of_text"]
+                tokenizer = SubwordTokenizer(str(folder / DEFINITION_FILE), _read(folder / DEFINITION_FILE))
+                tokenizer.name, tokenizer.end_of_text = saved["name"], saved["end_of_text"]
                 return tokenizer
         raise ValueError(saved["kind"])
     except (ValueError, LookupError, TypeError, AttributeError) as error:

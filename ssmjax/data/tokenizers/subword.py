@@ -30,7 +30,9 @@ class SubwordTokenizer(Tokenizer):
         try:
             self._inner = library.Tokenizer.from_str(definition)
         except Exception as error:  # the library raises nothing narrower
-            raise UserError(f"{name} is not a tokenizer ({error}). Give --tokenizer a tokenizer.json.") from error
+            raise UserError(
+                f"{name} is not a tokenizer ({error}). Give --tokenizer a tokenizer.json, or restore this one."
+            ) from error
         # Each of these would lose text, add ids or make encoding random.
         self._inner.no_truncation()
         self._inner.no_padding()
