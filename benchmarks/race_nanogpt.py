@@ -24,7 +24,7 @@ import ssmjax
 # The CPU command of nanoGPT's README.
 RECIPE = {"device": "cpu", "compile": False, "eval_iters": 20, "log_interval": 1, "block_size": 64, "batch_size": 12}
 RECIPE |= {"n_layer": 4, "n_head": 4, "n_embd": 128, "max_iters": 2000, "lr_decay_iters": 2000, "dropout": 0.0}
-WINDOWS = {"ssm-tiny": 64, "ssm-small": 256}
+WINDOWS = {"ssm-tiny": 64, "ssm-small": 256, "gpt-nano": 64}
 
 
 class NanoGPT:
@@ -47,6 +47,11 @@ class NanoGPT:
         rescoring = {"init_from": "resume", "eval_iters": 300, "eval_interval": 1, "max_iters": 0}
         _, output = self.run(*script, **RECIPE | rescoring)
         return seconds, float(re.findall(r"val loss ([\d.]+)", output)[0])
+
+    def step_seconds(self, steps: int) -> list[float]:
+        options = RECIPE | {"max_iters": steps, "eval_iters": 1}
+        log = self.run("train.py", "config/train_shakespeare_char.py", **options)[1]
+        return [float(found) / 1000 for found in re.findall(r"time ([\d.]+)ms", log)]
 
     def tokens_per_second(self, tokens: int = 3000) -> float:
         """The difference between a long and a short sample, which leaves start-up out."""
@@ -74,6 +79,18 @@ def race(recipe: str, text: Path, seeds: int, folder: Path, baseline: float) -> 
     if recipe == "ssm-tiny":
         seconds = statistics.median(train(f"warm-{n}", n, folder / f"cache-{recipe}-0")[0] for n in range(seeds))
         print(f"{recipe}, warm cache: {seconds:.1f} s = {seconds / baseline:.3f} T", flush=True)
+
+
+def race_steps(peer: NanoGPT, text: Path, folder: Path, rounds: int = 5, steps: int = 100) -> None:
+    """The same model and batch in both trainers' own logs. They take turns, so that a drift in speed reaches both."""
+    theirs, ours = [], []
+    for number in range(rounds):
+        theirs += peer.step_seconds(steps)
+        run, quick = folder / str(number), ("--set", "data.validation_fraction=0", "--set", "samples.tokens=0")
+        measure.command("train", "gpt-nano", "--data", text, "--steps", steps, "--out", run, *quick)
+        ours += [line["seconds"] for line in ssmjax.read_metrics(run)]
+    slow, fast = (RECIPE["batch_size"] * RECIPE["block_size"] / statistics.median(it) for it in (theirs, ours))
+    print(f"gpt-nano: {fast:,.0f} tokens/s, {fast / slow:.2f}x nanoGPT's {slow:,.0f}", flush=True)
 
 
 def race_decoding(text: Path, folder: Path, theirs: float) -> None:
@@ -108,6 +125,8 @@ def main() -> None:
         print(f"nanoGPT: {loss:.4f} in T = {baseline:.1f} s", flush=True)
         for recipe in options.recipes:
             race(recipe, options.text, options.seeds, Path(folder), baseline)
+        if "gpt-nano" in options.recipes:
+            race_steps(peer, options.text, Path(folder, "steps"))
         if options.decoding:
             race_decoding(options.text, Path(folder, "decoding"), peer.tokens_per_second())
     print(measure.machine())

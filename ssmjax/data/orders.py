@@ -92,6 +92,8 @@ def _replayed(stage: StageSettings, path: Path, size: int) -> Starts:
             "Check that it is whole, and that --batch-size is the one it was written for."
         )
     starts = np.frombuffer(content, "<u4").reshape(-1, rows)
+    if starts.any() and starts.size >= 8 and not starts.flat[1::2].any():
+        raise UserError(f"Every second start in {path} is 0, so it holds 64-bit numbers. Write them as uint32.")
     if len(starts) < stage.steps:
         raise UserError(f"{path} has starts for {len(starts):,} steps, not {stage.steps:,}. Lower --steps.")
     for step, row in np.argwhere(starts[: stage.steps] > size - length)[:1]:

@@ -83,9 +83,9 @@ class Decoder:
         self._size = 0
         self._state: State = None
 
-    def advance(self, params: Params, rows: Sequence[Row], most: int = TOKENS_A_CALL) -> list[str]:
-        """The next piece of each of `rows`, from at most `most` tokens. Rows that are left out lose their place."""
-        self._seat(params, rows)
+    def advance(self, params: Params, rows: Sequence[Row], most: int = TOKENS_A_CALL) -> list[np.ndarray]:
+        """The next tokens of each of `rows`: at least one, and at most `most`."""
+        self.seat(params, rows)
         room = min(self._limit + 1 - len(row.window) for row in rows)
         count = min(most, TOKENS_A_CALL, room, max(row.text.remaining for row in rows))
         token, top_k = np.zeros(self._size, np.int32), np.full(self._size, self._known, np.int32)
@@ -100,15 +100,17 @@ class Decoder:
             self._model, self._known, params, token, self._state, uniforms, np.int32(count), temperature, limits
         )
         tokens = np.asarray(drawn)[:count]
-        for row, place in self._places.items():
-            row.window += tokens[:, place].tolist()
-        return [row.text.push(tokens[:, self._places[row]]) for row in rows]
+        found = [tokens[:, self._places[row]] for row in rows]
+        for row, new in zip(rows, found, strict=True):
+            row.window += new.tolist()
+            if len(row.window) > self._limit:
+                # Learned positions cannot slide. Reading the later half afresh costs one more token's work a token.
+                del self._places[row], row.window[: -max(1, self._limit // 2)]
+        return found
 
-    def _seat(self, params: Params, rows: Sequence[Row]) -> None:
+    def seat(self, params: Params, rows: Sequence[Row]) -> None:
+        """Read what the state lacks of `rows`. Any other row loses its place."""
         places = {row: self._places[row] for row in rows if row in self._places}
-        for row in [row for row in places if len(row.window) > self._limit]:
-            # Learned positions cannot slide. Reading the later half afresh costs one more token's work a token.
-            del places[row], row.window[: -max(1, self._limit // 2)]
         size = next(size for size in self._sizes if size >= len(rows))
         if places and size != self._size:
             self._state = take_rows(self._state, np.resize(list(places.values()), size))
@@ -133,8 +135,9 @@ def generate(
     rows = [Row(tokenizer, prompt, sampling, random) for prompt, random in zip(prompts, randoms, strict=True)]
     decoder = Decoder(model, tokenizer, [len(rows)])
     while going := {index: row for index, row in enumerate(rows) if not row.text.finished}:
-        pieces = decoder.advance(params, list(going.values()))
-        yield from ((index, piece) for index, piece in zip(going, pieces, strict=True) if piece)
+        for (index, row), tokens in zip(going.items(), decoder.advance(params, list(going.values())), strict=True):
+            if piece := row.text.push(tokens):
+                yield index, piece
 
 
 def complete(

@@ -1,6 +1,7 @@
 """A transformer under the same contract as the recurrent models. Its state is a cache of keys and values."""
 
 import functools
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal
 
@@ -20,7 +21,7 @@ from ssmjax.validation import BelowOne, Count, Natural, Positive
 
 Stream = Float[Array, "batch time width"]
 _DEVIATION = 0.02
-_ACTIVATIONS = {
+_ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
     "gelu": lambda x: 0.5 * x * (1 + jax.lax.erf(x * 0.5**0.5)),  # jax.nn.gelu's erfc is slower on a CPU
     "gelu_tanh": functools.partial(jax.nn.gelu, approximate=True),
     "relu": jax.nn.relu,

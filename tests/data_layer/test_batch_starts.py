@@ -32,6 +32,7 @@ def test_rows_start_where_the_file_says(tmp_path):
         (None, "starts.bin"),
         (b"", "0 bytes"),
         (starts(1, 2, 3), "12 bytes"),
+        (np.arange(4).tobytes(), "64-bit"),
         (starts(1, 2), "for 1 steps, not 2"),
         (starts(1, 2, 3, 97), "step 2: a row of 4 tokens from 97"),
         (starts(2**32 - 1, 2, 3, 4), "step 1"),

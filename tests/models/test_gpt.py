@@ -8,7 +8,7 @@ import pytest
 import ssmjax
 from ssmjax import UserError, arrays
 from ssmjax.data.tokenizers import named_tokenizer
-from ssmjax.inference.sampling import Sampling, complete
+from ssmjax.inference.sampling import Decoder, Row, Sampling, complete
 from ssmjax.models.gpt import GPT
 from ssmjax.models.parameters import draw
 from tests.support import SMALL_GPT, assert_same_run, flags, random_params
@@ -96,6 +96,26 @@ def test_text_goes_on_past_the_context_from_its_later_half():
             window.append(drawn[-1])
         expected.append(byte.decode(drawn))
     assert complete(SMALL, params, byte, prompts, Sampling(max_tokens=30, temperature=0)) == expected
+
+
+def test_a_rows_text_does_not_depend_on_who_joins_leaves_or_filters_beside_it():
+    params, byte = jax.device_put(random_params(SMALL)), named_tokenizer("byte")
+
+    def rows():
+        samplings = [Sampling(max_tokens=30, top_k=top_k) for top_k in (None, 5, None, None)]
+        return [Row(byte, "abcdefg"[: 2 * n], it, np.random.default_rng(n)) for n, it in enumerate(samplings)]
+
+    def texts(rows, choose):
+        decoder, found = Decoder(SMALL, byte, (1, 4)), dict.fromkeys(rows, "")
+        while going := [row for row in rows if not row.text.finished]:
+            chosen = choose(going)
+            for row, tokens in zip(chosen, decoder.advance(params, chosen, 3), strict=True):
+                found[row] += row.text.push(tokens)
+        return list(found.values())
+
+    chance = np.random.default_rng(0)
+    mixed = texts(rows(), lambda going: [row for row in going if chance.random() < 0.6] or going)
+    assert mixed == texts(rows(), lambda going: going[:1])
 
 
 def test_a_full_cache_is_never_quietly_wrong():
