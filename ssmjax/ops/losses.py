@@ -17,6 +17,7 @@ class Mean(NamedTuple):
     weight: Array
 
 
+@jax.named_scope("loss")
 def mean(values: Array, mask: Array) -> Mean:
     """The average of `values` over the leading axes that `mask` has, where it is true."""
     weight = jnp.sum(mask, dtype=jnp.float32)
@@ -24,12 +25,14 @@ def mean(values: Array, mask: Array) -> Mean:
     return Mean(chosen.sum(axis=tuple(range(mask.ndim))) / jnp.maximum(weight, 1), weight)
 
 
+@jax.named_scope("loss")
 def cross_entropy(logits: Float[Array, "*rows vocab"], targets: Int[Array, " *rows"]) -> Float[Array, " *rows"]:
     # A comparison fuses with its neighbours, where a gather's gradient would be a serial scatter.
     is_target = targets[..., None] == jnp.arange(logits.shape[-1])
     return jax.nn.logsumexp(logits, axis=-1) - jnp.where(is_target, logits, 0).sum(axis=-1)
 
 
+@jax.named_scope("loss")
 def squared_error(left: Float[Array, "*rows width"], right: Float[Array, "*rows width"]) -> Float[Array, " *rows"]:
     return jnp.mean(jnp.square(left - right), axis=-1)
 

@@ -5,6 +5,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 
+@jax.named_scope("sinkhorn")
 def sinkhorn(
     scores: Float[Array, "items classes"], shares: Float[Array, " classes"], iterations: int = 3
 ) -> Float[Array, "items classes"]:

@@ -66,6 +66,7 @@ def latent_output(latent: Part, state: Vector, x: Vector) -> Vector:
     return softplus_pair(state, latent["cu"], latent["cv"]) + softplus_pair(x, latent["du"], latent["dv"])
 
 
+@jax.named_scope("prediction")
 def predict(latent: Part, state: Vector, dot: Product = product) -> Vector:
     """The latent part's guess at the base's next state."""
     return dot(state, latent["out_w"]) + latent["out_b"]

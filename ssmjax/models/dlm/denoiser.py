@@ -17,6 +17,7 @@ def sinusoids(length: int, width: int) -> Float[Array, "length width"]:
     return jnp.sin(jnp.arange(length)[:, None] / 10000 ** (jnp.arange(width) / width))
 
 
+@jax.named_scope("denoiser")
 def denoise(denoiser: Part, noisy: Array, level: Array, before: Array, after: Array, dot: Product) -> Array:
     """A unit vector: the guess at the clean point, given the noise level's code and the two neighbours."""
     joined = jnp.concatenate([noisy, before, after], axis=-1) * noisy.shape[-1] ** 0.5

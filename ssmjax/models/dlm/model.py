@@ -101,6 +101,7 @@ class DLM(LanguageModel):
     def base_states(
         self, params: Params, tokens: Int[Array, "time batch"], state: State = None, resets: Array | None = None
     ) -> States:
+        @jax.named_scope("inputs")
         def inputs(base: Part, embeddings: Array) -> tuple[Array, Array]:
             if len(embeddings) > tokens.size:
                 return cells.base_inputs(base, cells.unit(embeddings[tokens]), self.product)
@@ -110,9 +111,10 @@ class DLM(LanguageModel):
 
         decay, drive = self._recomputable(inputs)(params["base"], params["manifold"]["embeddings"])
         keep = None if resets is None else 1.0 - resets[..., None]
-        return find_scan(self.scan)(jnp.zeros_like(drive[0]) if state is None else state, decay, drive, keep)
+        with jax.named_scope("scan"):
+            return find_scan(self.scan)(jnp.zeros_like(drive[0]) if state is None else state, decay, drive, keep)
 
-    @jax.named_scope("probes")
+    @jax.named_scope("logits")
     def probes(self, base: Part, states: Array) -> tuple[Array, Array]:
         """Logits of the next token and of the previous one. XLA drops whichever goes unused."""
         if states.size <= base["cv"].size:
@@ -125,8 +127,10 @@ class DLM(LanguageModel):
     @jax.named_scope("latent")
     def latent_states(self, latent: Part, base_states: States) -> States:
         decay, drive = self._recomputable(self._latent_inputs)(latent, base_states)
-        return find_scan(self.scan)(jnp.zeros_like(drive[0]), decay, drive, None)
+        with jax.named_scope("scan"):
+            return find_scan(self.scan)(jnp.zeros_like(drive[0]), decay, drive, None)
 
+    @jax.named_scope("inputs")
     def _latent_inputs(self, latent: Part, x: States) -> tuple[States, States]:
         # The mixed input m is only ever multiplied by `bu` and `vw`. Folding those into the mixers' second
         # halves means that m, a full-width array, is never formed.

@@ -42,21 +42,25 @@ class Manifold(_OfTheDLM):
     shortest_row = 3
 
     def __call__(self, model: Any, params: Params, batch: Batch, context: Context) -> tuple[Terms, State]:
-        table = cells.unit(params["manifold"]["embeddings"])
-        points, tokens, mask = table[batch["tokens"]], batch["tokens"][:, 1:-1], batch["mask"][:, 2:]
-        # One draw serves both: a normal number's own distribution function makes it uniform.
-        normal = jax.random.normal(context.key, (*tokens.shape, model.width + 1))
-        level = (jax.scipy.special.ndtr(normal[..., 0]) * self.levels).astype(int).clip(max=self.levels - 1)
-        noisy = cells.unit(points[:, 1:-1] + self.noise * (level[..., None] + 1) / self.levels * normal[..., 1:])
-        code = sinusoids(self.levels, model.width)[level]
+        with jax.named_scope("embedding"):
+            table = cells.unit(params["manifold"]["embeddings"])
+            points, tokens, mask = table[batch["tokens"]], batch["tokens"][:, 1:-1], batch["mask"][:, 2:]
+        with jax.named_scope("noise"):
+            # One draw serves both: a normal number's own distribution function makes it uniform.
+            normal = jax.random.normal(context.key, (*tokens.shape, model.width + 1))
+            level = (jax.scipy.special.ndtr(normal[..., 0]) * self.levels).astype(int).clip(max=self.levels - 1)
+            noisy = cells.unit(points[:, 1:-1] + self.noise * (level[..., None] + 1) / self.levels * normal[..., 1:])
+            code = sinusoids(self.levels, model.width)[level]
         guess = denoise(params["manifold"]["denoiser"], noisy, code, points[:, :-2], points[:, 2:], model.product)
-        logits = model.product(guess, table.T) / self.temperature
+        with jax.named_scope("logits"):
+            logits = model.product(guess, table.T) / self.temperature
 
-        # Each token is to receive as many guesses as it has occurrences, so none can swallow the rest.
-        shares = mean(jax.nn.one_hot(tokens, len(table)), mask).value
-        balanced = sinkhorn(jax.lax.stop_gradient(logits).reshape(-1, len(table)), shares).reshape(logits.shape)
-        recovery = mean(cross_entropy(logits, tokens), mask)
-        balance = mean(-jnp.sum(balanced * jax.nn.log_softmax(logits), axis=-1), mask)
+        with jax.named_scope("loss"):
+            # Each token is to receive as many guesses as it has occurrences, so none can swallow the rest.
+            shares = mean(jax.nn.one_hot(tokens, len(table)), mask).value
+            balanced = sinkhorn(jax.lax.stop_gradient(logits).reshape(-1, len(table)), shares).reshape(logits.shape)
+            recovery = mean(cross_entropy(logits, tokens), mask)
+            balance = mean(-jnp.sum(balanced * jax.nn.log_softmax(logits), axis=-1), mask)
         loss = Mean((1 - self.balance) * recovery.value + self.balance * balance.value, recovery.weight)
         return {"loss": loss, "denoised_token": recovery, "balanced_token": balance}, None
 

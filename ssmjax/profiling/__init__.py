@@ -1,0 +1,1 @@
+"""Reads a profiler trace of a compiled step into time by named phase."""
