@@ -1,8 +1,9 @@
-"""The stacked SSM beside a GPT of like size, with the same batches, optimizer, schedule and time in steps.
+"""The stacked SSM beside a GPT of like size, with the same text, optimizer, schedule and time in steps.
 
 python benchmarks/ssm_against_gpt.py TEXT
 
-Each takes as many steps as fit the time of `ssm-small`'s, and gets the same search over the learning rate.
+Each takes as many steps as fit the time of `ssm-small`'s, and gets the same search over the window (at
+the same tokens a step) and the learning rate.
 """
 
 import argparse
@@ -15,23 +16,32 @@ import measure
 import ssmjax
 from ssmjax import recipes
 
-GPT = {"name": "gpt", "depth": 2, "width": 112, "heads": 4, "context": 256}
-CONTENDERS = {"SSM": {"model.ngrams": 0}, "GPT": {"model": GPT}, "SSM with n-gram tables": {}}
+RECIPE = "SSM with n-gram tables"
+
+
+def contenders(tokens_a_step: int) -> dict[str, dict]:
+    found: dict[str, dict] = {RECIPE: {}}
+    for window in (64, 256):
+        shape = {"seq_len": window, "batch_size": tokens_a_step // window}
+        gpt = {"name": "gpt", "depth": 2, "width": 112, "heads": 4, "context": window}
+        found |= {f"GPT, window {window}": shape | {"model": gpt}, f"SSM, window {window}": shape | {"model.ngrams": 0}}
+    return found
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("text", type=Path)
-    parser.add_argument("--factors", type=float, nargs="+", default=[1, 0.5, 0.25], help="of the learning rates")
+    parser.add_argument("--factors", type=float, nargs="+", default=[1, 0.5], help="of the learning rates")
     options = parser.parse_args()
     ssmjax.tune_process()
     shared = {"data.paths": options.text, "data.tokenizer": "char", "samples.tokens": 0}
-    steppers = {name: measure.stepper("ssm-small", None, shared | own)[0] for name, own in CONTENDERS.items()}
-    seconds = measure.median_seconds(steppers, rounds=31)
     stage = recipes.load_recipe("ssm-small", {}).stages[0]
-    budget, optimizer = stage.steps * seconds["SSM with n-gram tables"], dataclasses.asdict(stage.optimizer)
+    field = contenders(stage.batch_size * stage.seq_len)
+    steppers = {name: measure.stepper("ssm-small", None, shared | own)[0] for name, own in field.items()}
+    seconds = measure.median_seconds(steppers, rounds=21)
+    budget, optimizer = stage.steps * seconds[RECIPE], dataclasses.asdict(stage.optimizer)
     print(f"{budget:.0f} s of steps each, on {measure.machine()}", flush=True)
-    for name, own in CONTENDERS.items():
+    for name, own in field.items():
         settings = shared | own | {"steps": round(budget / seconds[name])}
         size = ssmjax.describe("ssm-small", settings=settings)["parameters"]
         for factor in options.factors if own else [1]:  # the recipe itself has been tuned already

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from ssmjax.errors import UserError
-from ssmjax.validation import BelowOne, Count, Fraction, Natural, NonNegative, Positive, Seed
+from ssmjax.validation import BelowOne, Count, Fraction, Natural, NonNegative, Pace, Positive, Seed, Share
 
 Precision = Literal["auto", "fp32", "bf16"]
 
@@ -95,6 +95,20 @@ class SampleSettings:
 
 
 @dataclass(frozen=True)
+class ProfileSettings:
+    at_step: Count | None = None  # of each stage
+    steps: Count = 5
+
+
+@dataclass(frozen=True)
+class ServeSettings:
+    host: str = "127.0.0.1"
+    port: Natural = 8080
+    share: Share = 0.15  # the most of the device's time that decoding takes from training
+    tokens_per_second: Pace | None = None  # of each stream
+
+
+@dataclass(frozen=True)
 class Settings:
     model: dict[str, Any]
     stages: tuple[StageSettings, ...] = ()
@@ -102,6 +116,7 @@ class Settings:
     seed: Seed = 0
     precision: Precision = "auto"
     rematerialize: bool = False
+    steps_per_call: Count = 1  # of one compiled program, with no return to the host between them
     allow_untrained: bool = False  # let a stage build on frozen parts that nothing has trained
     scan: Literal["auto", "lax", "kernel"] = "auto"
     sharding: Literal["data", "full"] = "data"
@@ -110,6 +125,8 @@ class Settings:
     save: SaveSettings = SaveSettings()
     evaluation: EvaluationSettings = EvaluationSettings()
     samples: SampleSettings = SampleSettings()
+    profile: ProfileSettings = ProfileSettings()
+    serve: ServeSettings = ServeSettings()
 
     def __post_init__(self) -> None:
         names = [stage.name for stage in self.stages]

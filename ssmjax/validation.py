@@ -25,6 +25,8 @@ Seed = Annotated[int, Range(lambda value: 0 <= value < 2**32, f"between 0 and {2
 Positive = Annotated[float, Range(lambda value: value > 0, "above 0")]
 NonNegative = Annotated[float, Range(lambda value: value >= 0, "0 or more")]
 Fraction = Annotated[float, Range(lambda value: 0 <= value <= 1, "between 0 and 1")]
+Share = Annotated[float, Range(lambda value: 0 < value <= 1, "above 0 and at most 1")]
+Pace = Annotated[float, Range(lambda value: value >= 1, "at least 1")]
 BelowOne = Annotated[float, Range(lambda value: 0 <= value < 1, "0 or more, and below 1")]
 
 

@@ -10,7 +10,7 @@ from typing import Any, NoReturn
 import typer
 from absl import logging as absl_logging
 
-from ssmjax.cli import hardware, training, transfer, using
+from ssmjax.cli import hardware, profiling, training, transfer, using, web
 from ssmjax.errors import RunError, UserError
 from ssmjax.hardware.process import tune_process
 
@@ -21,8 +21,8 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for commands in (training.commands, using.commands, transfer.commands, hardware.commands):
-    app.add_typer(commands)
+for group in (training, using, web, profiling, transfer, hardware):
+    app.add_typer(group.commands)
 
 
 def run(arguments: list[str]) -> int:

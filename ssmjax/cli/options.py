@@ -33,6 +33,8 @@ Distributed = Annotated[bool, Option("--distributed", help="Join the other hosts
 Coordinator = Annotated[str | None, Option(metavar="HOST:PORT", help="Join other processes through process 0.")]
 Processes = Annotated[int | None, Option(metavar="N", help="With --coordinator: how many processes there are.")]
 ProcessId = Annotated[int | None, Option(metavar="I", help="With --coordinator: which one this is, from 0.")]
+Host = Annotated[str, Option(metavar="ADDRESS", help="Where to listen. Beyond loopback, set SSMJAX_TOKEN.")]
+Port = Annotated[int, Option(metavar="N", help="The port; 0 takes any free one.")]
 Checkpoint = Annotated[str, Option(metavar="NAME", help="latest, best, or a folder in the run's snapshots.")]
 Json = Annotated[bool, Option("--json", help="Print JSON.")]
 

@@ -55,6 +55,14 @@ def print_comparison(rows: Sequence[Mapping[str, Any]]) -> None:
     print_table([("run", "bits/byte", "loss", "window", "parameters", "tokens", "seconds"), *body], "<>>>>>>")
 
 
+def _print_rates(summary: Any) -> None:
+    trained = {key: sum(stage[key] for stage in summary.stages.values()) for key in ("tokens", "seconds")}
+    print()
+    for verb, totals in (("Trained", trained), ("Served", summary.served)):
+        rate = f", {totals['tokens'] / totals['seconds']:,.1f} a second" if totals["seconds"] else ""
+        print(f"{verb} {totals['tokens']:,} tokens{rate}.")
+
+
 def print_summary(summary: Any) -> None:
     rows = [("stage", "steps", "skipped", "seconds", "tokens/s", "MFU")]
     terms: dict[str, Any] = {}
@@ -70,6 +78,8 @@ def print_summary(summary: Any) -> None:
     if terms:
         print()
         _print_terms(terms)
+    if summary.served:
+        _print_rates(summary)
     run = shlex.quote(str(summary.run))
     if summary.stopped_by:
         print(f"\nStopped by {summary.stopped_by} and saved. Continue with: ssmjax resume {run}")

@@ -13,6 +13,12 @@ from ssmjax.reporting import Reporter
 
 commands = typer.Typer()
 
+Serve = Annotated[bool, Option("--serve", help="Show the run's page, and answer prompts from its newest weights.")]
+Host = Annotated[str | None, Option(metavar="ADDRESS", help="With --serve: where to listen.  [default: 127.0.0.1]")]
+Port = Annotated[int | None, Option(metavar="N", help="With --serve: the port.  [default: 8080]")]
+Profile = Annotated[bool, Option("--profile", help="Trace a few steps of each stage, for the dashboard.")]
+_FIRST_STEADY_STEP = 10
+
 
 @commands.command()
 def train(
@@ -30,6 +36,10 @@ def train(
     precision: options.Precision = None,
     assignments: options.Assignments = None,
     stop_after: options.StopAfter = None,
+    serve: Serve = False,
+    host: Host = None,
+    port: Port = None,
+    profile: Profile = False,
     device: options.Device = None,
     memory: options.Memory = None,
     distributed: options.Distributed = False,
@@ -38,7 +48,14 @@ def train(
     process_id: options.ProcessId = None,
 ) -> int:
     """Train a recipe. The same command, run again, resumes."""
-    flags = {"steps": steps, "batch_size": batch_size, "seq_len": seq_len, "seed": seed, "precision": precision}
+    flags: dict[str, Any] = {
+        "steps": steps,
+        "batch_size": batch_size,
+        "seq_len": seq_len,
+        "seed": seed,
+        "precision": precision,
+    }
+    flags |= _watching(host, port, profile)
     with terminal_reporter() as reporter:
         _start(device, distributed, (coordinator, processes, process_id), reporter)
         summary = ssmjax.train(
@@ -50,6 +67,7 @@ def train(
             init_from=init_from,
             settings=options.gather(assignments, flags | {"data.tokenizer": tokenizer, "memory": memory}),
             stop_after=stop_after,
+            serve=serve,
             reporter=reporter,
         )
     return _close(summary)
@@ -63,6 +81,10 @@ def resume(
     steps: options.Steps = None,
     assignments: options.Assignments = None,
     stop_after: options.StopAfter = None,
+    serve: Serve = False,
+    host: Host = None,
+    port: Port = None,
+    profile: Profile = False,
     device: options.Device = None,
     memory: options.Memory = None,
     distributed: options.Distributed = False,
@@ -71,13 +93,23 @@ def resume(
     process_id: options.ProcessId = None,
 ) -> int:
     """Go on with a run. Give --data only if its files have moved."""
-    settings = options.gather(assignments, {"steps": steps, "memory": memory})
+    settings = options.gather(assignments, {"steps": steps, "memory": memory} | _watching(host, port, profile))
     with terminal_reporter() as reporter:
         _start(device, distributed, (coordinator, processes, process_id), reporter)
         summary = ssmjax.resume(
-            run, data=data or (), val_data=val_data or (), settings=settings, stop_after=stop_after, reporter=reporter
+            run,
+            data=data or (),
+            val_data=val_data or (),
+            settings=settings,
+            stop_after=stop_after,
+            serve=serve,
+            reporter=reporter,
         )
     return _close(summary)
+
+
+def _watching(host: str | None, port: int | None, profile: bool) -> dict[str, Any]:
+    return {"serve.host": host, "serve.port": port, "profile.at_step": _FIRST_STEADY_STEP if profile else None}
 
 
 def _start(device: str | None, distributed: bool, place: tuple, reporter: Reporter) -> None:

@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
@@ -30,12 +30,21 @@ def batch_order(stage: StageSettings, tokens: np.ndarray, tokenizer: Tokenizer, 
     minimum = {"blocks": rows * length, "stream": rows * stage.seq_len + 1}.get(stage.order, length)
     _require(len(tokens), minimum, stage)
     if stage.batch_starts:
-        starts = _replayed(stage, Path(stage.batch_starts), len(tokens))
-    elif stage.order == "lines":
+        return Windows(tokens, _replayed(stage, Path(stage.batch_starts), len(tokens)), length)
+    if stage.order == "lines":
         return _shuffled_lines(stage, tokens, tokenizer, seed)
-    else:
-        starts = _STARTS[stage.order](len(tokens), rows, stage.seq_len, seed)
-    return lambda step, chosen=...: np.asarray(tokens[starts(step)[chosen][..., None] + np.arange(length)], np.int32)
+    return Windows(tokens, _STARTS[stage.order](len(tokens), rows, stage.seq_len, seed), length)
+
+
+class Windows(NamedTuple):
+    """Rows that are unbroken stretches of the tokens."""
+
+    tokens: np.ndarray
+    starts: Starts
+    length: int
+
+    def __call__(self, step: int, chosen: Any = ...) -> np.ndarray:
+        return np.asarray(self.tokens[self.starts(step)[chosen][..., None] + np.arange(self.length)], np.int32)
 
 
 def _require(available: int, minimum: int, stage: StageSettings) -> None:

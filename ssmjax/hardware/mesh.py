@@ -20,6 +20,7 @@ class Placement:
         self._mesh, self._full = Mesh(np.array(devices[: self.device_count]), ("data",)), sharding == "full"
         self.everywhere = NamedSharding(self._mesh, PartitionSpec())
         self.by_rows = NamedSharding(self._mesh, PartitionSpec(None, "data"))  # of [micro-batch, batch, ...]
+        self.by_rows_of_steps = NamedSharding(self._mesh, PartitionSpec(None, None, "data"))
 
     def of_weights(self, tree: Any) -> Any:
         """A sharding for each weight or moment: along its longest axis that the devices divide."""
@@ -36,10 +37,10 @@ class Placement:
         """[pieces, some]: the rows of a step that this process's devices get, and that it alone reads."""
         return np.split(np.arange(pieces * rows).reshape(pieces, rows), jax.process_count(), 1)[jax.process_index()]
 
-    def join_rows(self, own: Any) -> Any:
+    def join_rows(self, own: Any, sharding: NamedSharding) -> Any:
         if jax.process_count() == 1:  # the step takes NumPy arrays, for a fraction of the host's time
             return own
-        return jax.tree.map(lambda x: jax.make_array_from_process_local_data(self.by_rows, x), own)
+        return jax.tree.map(lambda x: jax.make_array_from_process_local_data(sharding, x), own)
 
 
 def place(tree: Any, shardings: Any) -> Any:

@@ -3,7 +3,6 @@
 import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Annotated
 
 import numpy as np
 
@@ -11,7 +10,7 @@ from ssmjax.arrays import Params, State
 from ssmjax.data.tokenizers import Tokenizer
 from ssmjax.inference.decoding import Filter, draw_tokens, put_row, read_prompts, take_rows
 from ssmjax.models.contract import LanguageModel
-from ssmjax.validation import Count, Natural, NonNegative, Range
+from ssmjax.validation import Count, Natural, NonNegative, Share
 
 TOKENS_A_CALL = 32
 
@@ -21,7 +20,7 @@ class Sampling:
     max_tokens: Natural = 200
     temperature: NonNegative = 0.8  # 0 always takes the likeliest token
     top_k: Count | None = None
-    top_p: Annotated[float, Range(lambda value: 0 < value <= 1, "above 0 and at most 1")] | None = None
+    top_p: Share | None = None
     stop: tuple[str, ...] = ()
     seed: Natural | None = None
 

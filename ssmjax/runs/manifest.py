@@ -16,8 +16,8 @@ FORMAT_VERSION = 1
 NAME = "run.json"
 
 # These decide how a run is watched, fed or fitted into memory, and leave its weights as they would be.
-_WATCHING = ("save", "evaluation", "samples", "peak_tflops")
-_FREE = (*_WATCHING, "data", "allow_untrained", "rematerialize", "scan", "sharding", "memory")
+_WATCHING = ("save", "evaluation", "samples", "profile", "serve", "peak_tflops")
+_FREE = (*_WATCHING, "data", "allow_untrained", "rematerialize", "scan", "sharding", "memory", "steps_per_call")
 _FREE_IN_STAGE = ("paths", "batch_starts", "steps", "optimizer.skip_limit")
 
 

@@ -11,18 +11,18 @@ import numpy as np
 from ssmjax.arrays import Params
 from ssmjax.config import Settings, StageSettings
 from ssmjax.data.corpus import Corpus
-from ssmjax.data.orders import batch_order, row_length
+from ssmjax.data.orders import row_length
 from ssmjax.errors import UserError, unknown
 from ssmjax.hardware.hosts import to_host
 from ssmjax.hardware.mesh import Placement, place
 from ssmjax.models.contract import LanguageModel
 from ssmjax.models.parameters import draw
+from ssmjax.training.feeds import TextFeed
 from ssmjax.training.objectives.contract import Objective
 from ssmjax.training.objectives.registry import build_objective
 from ssmjax.training.optimizers import build_optimizer
 from ssmjax.training.schedules import learning_rate_factor
-from ssmjax.training.scoring import with_resets
-from ssmjax.training.step import StepInput, TrainState, build_step
+from ssmjax.training.step import Several, StepInput, TrainState, build_step, repeat
 
 
 def trainable_parts(settings: StageSettings, model: LanguageModel, objective: Objective) -> tuple[str, ...]:
@@ -69,11 +69,14 @@ class Stage:
 
         # Seeded by the stage's name, so that it sees the same batches when it runs alone.
         self._entropy = [run.seed, zlib.crc32(settings.name.encode())]
-        self._rows = batch_order(settings, corpus.train, corpus.tokenizer, [*self._entropy, 0])
+        self._steps_per_call, self._resident = run.steps_per_call, None
+        self.feed = TextFeed(settings, corpus, [*self._entropy, 0], self.boundary, run.steps_per_call > 1)
         self.placement = Placement(settings.batch_size, run.sharding)
         self.micro_batch = settings.batch_size  # lowered where that does not fit the device
         self._optimizer = build_optimizer(settings.optimizer, model)
         self._step = build_step(model, objective, self._optimizer, settings.optimizer)
+        if run.steps_per_call > 1:
+            self._step = repeat(self._step, self.feed.expand)
 
     @property
     def pieces(self) -> int:
@@ -86,13 +89,27 @@ class Stage:
     def lr_factor(self, step: int) -> float:
         return learning_rate_factor(self.settings.schedule, step, self.settings.steps)
 
-    def inputs(self, step: int) -> StepInput:
-        """A pure function of the seed, the stage and `step`, which counts from 1."""
+    def inputs(self, step: int, count: int = 1) -> StepInput | Several:
+        """For `count` steps from `step`, which counts from 1. A pure function of the seed, the stage and those."""
+        if self._steps_per_call == 1:
+            one = self._input(step)
+            return one._replace(batch=self.placement.join_rows(one.batch, self.placement.by_rows))
+        each = [self._input(step + turn) for turn in range(count)]
+        steps = jax.tree.map(lambda *x: np.stack(x), *each, *each[-1:] * (self._steps_per_call - count))
+        if self._resident is None and self.feed.resident is not None:
+            self._resident = place(self.feed.resident, self.placement.everywhere)
+        batch = self.placement.join_rows(steps.batch, self.placement.by_rows_of_steps)
+        return Several(steps._replace(batch=batch), np.int32(count), self._resident)
+
+    def _input(self, step: int) -> StepInput:
         pieces = self.pieces
-        tokens = self._rows(step - 1, self.placement.own_rows(pieces, self.micro_batch))
-        batch = with_resets({"tokens": tokens, "mask": np.ones(tokens.shape, bool)}, self.boundary)
+        batch = self.feed.batch(step, self.placement.own_rows(pieces, self.micro_batch))
         keys = np.random.SeedSequence([*self._entropy, 1, step]).generate_state(2 * pieces).reshape(pieces, 2)
-        return StepInput(self.placement.join_rows(batch), keys, np.float32(self.lr_factor(step)))
+        return StepInput(batch, keys, np.float32(self.lr_factor(step)))
+
+    def close(self) -> None:
+        """Take its data off the devices."""
+        self._resident = None
 
     def complete(self, weights: Params) -> Params:
         """`weights`, plus fresh ones for whatever this stage needs and they lack."""
@@ -102,9 +119,12 @@ class Stage:
 
     def trace(self, weights: Params) -> Any:
         """The step, traced for these weights' shapes. It puts none of them on a device."""
-        arguments, everywhere = self._arguments(weights, None), self.placement.everywhere
+        arguments = self._arguments(weights, None)
+        everywhere: Any = self.placement.everywhere
         state, frozen = self._shardings(*arguments)
-        inputs = StepInput(self.placement.by_rows, everywhere, everywhere)  # type: ignore[arg-type]
+        rows: Any = self.placement.by_rows if self._steps_per_call == 1 else self.placement.by_rows_of_steps
+        inputs: Any = StepInput(rows, everywhere, everywhere)
+        inputs = inputs if self._steps_per_call == 1 else Several(inputs, everywhere, everywhere)
         step = jax.jit(
             self._step, in_shardings=(state, frozen, inputs), out_shardings=(state, everywhere), donate_argnums=0
         )

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 from jax.typing import ArrayLike
 from jaxtyping import Array
@@ -27,7 +28,15 @@ class StepInput(NamedTuple):
     lr_factor: ArrayLike
 
 
-Step = Callable[[TrainState, Params, StepInput], tuple[TrainState, dict[str, Any]]]
+class Several(NamedTuple):
+    """The input of one call that takes many steps."""
+
+    steps: StepInput  # each array with one more axis in front
+    turns: ArrayLike  # how many of those to take
+    resident: Any  # the training tokens, if they are on the device
+
+
+Step = Callable[[TrainState, Params, Any], tuple[TrainState, dict[str, Any]]]
 
 
 def build_step(
@@ -61,6 +70,27 @@ def build_step(
         return TrainState(params, moments, carried), metrics
 
     return step
+
+
+def repeat(step: Step, expand: Callable[[Any, Batch], Batch]) -> Step:
+    """`step` in a compiled loop, with metrics for each turn. `expand(resident, batch)` makes a turn's whole batch."""
+
+    def steps(state: TrainState, frozen: Params, inputs: Several) -> tuple[TrainState, dict[str, Array]]:
+        @jax.jit  # traced once, for its shapes and for the loop
+        def one(turn: Array, state: TrainState) -> tuple[TrainState, dict[str, Array]]:
+            chosen = jax.tree.map(lambda x: x[turn], inputs.steps)
+            return step(state, frozen, chosen._replace(batch=expand(inputs.resident, chosen.batch)))
+
+        def advance(turn: Array, carry: tuple[TrainState, dict[str, Array]]) -> tuple[TrainState, dict[str, Array]]:
+            state, metrics = one(turn, carry[0])
+            return state, {name: column.at[turn].set(metrics[name]) for name, column in carry[1].items()}
+
+        shapes = one.eval_shape(inputs.turns, state)[1]
+        columns = {name: jnp.zeros(jnp.shape(inputs.steps.lr_factor), x.dtype) for name, x in shapes.items()}
+        # The count is an argument, so a call that an evaluation cuts short needs no program of its own.
+        return jax.lax.fori_loop(np.int32(0), inputs.turns, advance, (state, columns))
+
+    return steps
 
 
 def _accumulate(gradient: Callable, params: Params, pieces: Any) -> tuple[Params, dict[str, Array], State]:

@@ -1,0 +1,181 @@
+"""Decodes many callers' rows as one batch, on a thread of its own, from weights that training may be replacing."""
+
+import math
+import threading
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import jax
+import numpy as np
+
+from ssmjax.arrays import Params
+from ssmjax.data.tokenizers import Tokenizer
+from ssmjax.inference.sampling import TOKENS_A_CALL, Decoder, Row, Sampling
+from ssmjax.models.contract import LanguageModel
+from ssmjax.reporting import Reporter
+
+BATCHES = (1, 8, 32)
+MOST_WAITING = 64
+_SECONDS_AHEAD = 0.5  # how far a paced row is decoded ahead of its reader, beyond the wait for a training step
+_SECONDS_A_CALL = 0.1  # a slow model draws fewer tokens at a time, so that streams flow and newcomers get in
+
+
+class Piece(NamedTuple):
+    text: str
+    tokens: int  # of its row so far
+    finish: str | None  # "stop", "length", or None if more will come
+
+
+@dataclass(eq=False)
+class Job:
+    row: Row
+    deliver: Callable[[Sequence[Piece] | Exception], None]  # called on the engine's thread
+    pace: float | None = None  # tokens a second
+    cancelled: bool = False
+    started: float | None = None
+
+
+class Busy(Exception):
+    """Every slot and every place in the queue is taken."""
+
+
+class Weights:
+    """The newest weights. A training step overwrites them in place, so it is dispatched under `lock`."""
+
+    def __init__(self, params: Params | None = None) -> None:
+        self.lock, self.params = threading.Lock(), params
+
+    @contextmanager
+    def borrow(self) -> Iterator[Params]:
+        with self.lock:
+            if self.params is None:
+                raise RuntimeError("This stage of training has no weights that can produce text")
+            # On one device, so that decoding starts no collective beside those of training.
+            single = jax.device_count() == 1
+            yield jax.block_until_ready(self.params if single else jax.device_put(self.params, jax.devices()[0]))
+
+
+class Engine:
+    """While there is work, it uses the device for at most `share` of the time."""
+
+    def __init__(
+        self, model: LanguageModel, tokenizer: Tokenizer, weights: Weights, reporter: Reporter, share: float = 1.0
+    ) -> None:
+        self.tokenizer, self.weights = tokenizer, weights
+        self.tokens, self.seconds = 0, 0.0  # generated, and spent with a job open
+        self._model, self._reporter, self._share = model, reporter, share
+        self._decoder = Decoder(model, tokenizer, BATCHES)
+        self._jobs: list[Job] = []  # the first have the slots
+        self._changed, self._closed = threading.Condition(), False
+        self._credit = 0.0  # seconds that it may still decode for
+        self._waited = self._spent = 0.0  # lately: for the weights, and on one call
+        self._tokens_a_call = 1
+        self._thread = threading.Thread(target=self._run, name="decode", daemon=True)
+
+    def start(self) -> None:
+        self._thread.start()
+
+    def warm_up(self, batches: Sequence[int] = BATCHES) -> None:
+        """Compile now what the first requests would wait for."""
+        decoder, random = Decoder(self._model, self.tokenizer, BATCHES), np.random.default_rng(0)
+        prompt = np.full(2, self.tokenizer.start_token)
+        rows = [Row(self.tokenizer, prompt, Sampling(), random) for _ in range(max(batches))]
+        with self.weights.borrow() as params:
+            for size in [*batches, *reversed(batches)]:
+                decoder.advance(params, rows[:size], 1)
+
+    def submit(self, jobs: Sequence[Job]) -> None:
+        with self._changed:
+            if self._closed or sum(not job.cancelled for job in [*self._jobs, *jobs]) > BATCHES[-1] + MOST_WAITING:
+                raise Busy
+            self._jobs += jobs
+            self._changed.notify()
+
+    def cancel(self, jobs: Sequence[Job]) -> None:
+        with self._changed:
+            for job in jobs:
+                job.cancelled = True
+            self._changed.notify()
+
+    def close(self) -> None:
+        with self._changed:
+            self._closed = True
+            self._changed.notify()
+        self._thread.join()
+        self._fail(self._jobs, RuntimeError("The server is shutting down"))
+
+    def _run(self) -> None:
+        counted, was_open = time.monotonic(), False
+        while True:
+            with self._changed:
+                now = time.monotonic()
+                self.seconds += (now - counted) * was_open
+                # Unused time is saved for only about as long as a step keeps decoding waiting.
+                self._credit = min(self._credit + self._share * (now - counted), self._share * (0.25 + self._waited))
+                counted, was_open = now, bool(self._seated())
+                if self._closed:
+                    return
+                if (rest := max(self._slack(), -self._credit / self._share)) > 0:
+                    self._changed.wait(min(rest, 60))
+                    continue
+            try:
+                self._take_turn()
+            except Exception as error:  # whatever went wrong, training and later requests go on
+                self._reporter.warn(f"Decoding failed: {error}")
+                self._decoder = Decoder(self._model, self.tokenizer, BATCHES)
+                self._fail(self._seated(), error)
+
+    def _seated(self) -> list[Job]:
+        with self._changed:
+            self._jobs = [job for job in self._jobs if not job.cancelled]
+            return self._jobs[: BATCHES[-1]]
+
+    def _slack(self) -> float:
+        """Seconds until some row needs more tokens."""
+        now, ahead = time.monotonic(), _SECONDS_AHEAD + 2 * self._waited
+        due = (
+            it.started + it.row.text.tokens / it.pace - ahead if it.pace and it.started else now
+            for it in self._seated()
+        )
+        return min(due, default=math.inf) - now
+
+    def _take_turn(self) -> None:
+        asked = time.monotonic()
+        with self.weights.borrow() as params:
+            self._waited = max(time.monotonic() - asked, 0.9 * self._waited)
+            while self._credit >= 0 and not self._closed and self._slack() <= 0 and (jobs := self._seated()):
+                started = time.monotonic()
+                self._advance(params, jobs)
+                spent = time.monotonic() - started
+                # A lone spike, such as a compilation, would silence the streams for many times its own length.
+                self._credit -= min(spent, 2 * self._spent + _SECONDS_A_CALL)
+                self._spent = spent
+
+    def _advance(self, params: Params, jobs: list[Job]) -> None:
+        rows = [job.row for job in jobs]
+        self._decoder.seat(params, rows)
+        wanted = max(math.ceil(job.pace * _SECONDS_AHEAD) if job.pace else TOKENS_A_CALL for job in jobs)
+        started = time.monotonic()
+        drawn = self._decoder.advance(params, rows, min(wanted, self._tokens_a_call))
+        now = time.monotonic()
+        self._tokens_a_call = max(1, int(len(drawn[0]) * _SECONDS_A_CALL / max(now - started, 1e-6)))
+        for job, tokens in zip(jobs, drawn, strict=True):
+            text = job.row.text
+            pieces: list[Piece] = []
+            job.started, before = job.started or now, text.tokens
+            for some in np.split(tokens, len(tokens)) if job.pace else [tokens]:
+                if not (pieces and text.finished):
+                    shown = text.push(some)
+                    finish = ("stop" if text.stopped else "length") if text.finished else None
+                    pieces.append(Piece(shown, text.tokens, finish))
+            self.tokens += text.tokens - before
+            job.cancelled |= text.finished
+            job.deliver(pieces)
+
+    def _fail(self, jobs: Sequence[Job], error: Exception) -> None:
+        for job in (job for job in jobs if not job.cancelled):
+            job.cancelled = True
+            job.deliver(error)

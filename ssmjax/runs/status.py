@@ -1,0 +1,51 @@
+"""`status.json`: whether a run is training, and what of it a reader without JAX could not work out."""
+
+import json
+import os
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+from ssmjax.files import write_atomically
+
+NAME = "status.json"
+_SECONDS_BETWEEN_BEATS = 2
+_SECONDS_UNTIL_DEAD = 20
+
+
+@contextmanager
+def keeping_status(run: Path, facts: dict[str, Any]) -> Iterator[dict[str, Any]]:
+    """Mark the run as running. The caller sets the final `state` in what is yielded; an error makes it "crashed".
+
+    A killed process can write nothing, so a living one keeps touching the file.
+    """
+    path, done = run / NAME, threading.Event()
+    status = {"state": "running", "reason": None, "started_at": time.time(), "ended_at": None, **facts}
+
+    def beat() -> None:
+        while not done.wait(_SECONDS_BETWEEN_BEATS):
+            with suppress(OSError):
+                os.utime(path)
+
+    write_atomically(path, json.dumps(status).encode())
+    threading.Thread(target=beat, name="heartbeat", daemon=True).start()
+    try:
+        yield status
+    except BaseException as error:
+        interrupted = isinstance(error, KeyboardInterrupt)
+        status |= {"state": "stopped" if interrupted else "crashed", "reason": str(error) or type(error).__name__}
+        raise
+    finally:
+        done.set()
+        with suppress(OSError):  # a full disk has its own error to report
+            write_atomically(path, json.dumps(status | {"ended_at": time.time()}).encode())
+
+
+def settle(status: dict[str, Any], touched_at: float) -> dict[str, Any]:
+    """A stored status as it stands now, given the time at which its file was last modified."""
+    if status.get("state") == "running" and time.time() - touched_at > _SECONDS_UNTIL_DEAD:
+        return status | {"state": "crashed", "reason": "Its process ended without saying why.", "ended_at": touched_at}
+    return status

@@ -1,0 +1,177 @@
+"""One process's work on a run: its data, model and stages, from checking them to training them in turn."""
+
+import dataclasses
+import hashlib
+import time
+from collections.abc import Iterator
+from contextlib import closing, contextmanager, nullcontext
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from ssmjax import arrays
+from ssmjax.config import Settings
+from ssmjax.data.corpus import Corpus, load_corpus
+from ssmjax.data.counts import Counts
+from ssmjax.data.overlap import shared_fraction
+from ssmjax.data.tokenizers import Tokenizer
+from ssmjax.hardware import hosts
+from ssmjax.hardware.devices import describe_devices, explaining_failures
+from ssmjax.hardware.memory import memory_budget
+from ssmjax.hardware.peaks import peak_operations
+from ssmjax.inference.engine import Engine, Weights
+from ssmjax.models.registry import build_model, model_settings, with_fastest_scan
+from ssmjax.reporting import Reporter
+from ssmjax.runs.folder import HeldOut, RunFolder, describe_run
+from ssmjax.runs.manifest import Manifest
+from ssmjax.runs.saver import Recorder, Saver
+from ssmjax.runs.snapshots import Progress, Snapshot
+from ssmjax.runs.status import keeping_status
+from ssmjax.training import continuation
+from ssmjax.training.loop import StageLoop
+from ssmjax.training.run import Run
+from ssmjax.training.stage import Stage
+from ssmjax.training.stopping import Stop
+from ssmjax.training.summary import Summary
+
+if TYPE_CHECKING:
+    from ssmjax.web.server import Server
+
+
+class Job:
+    """A run's data, model and stages. Making one finds the mistakes before anything is written."""
+
+    def __init__(
+        self, folder: RunFolder, settings: Settings, tokenizer: Tokenizer | None, stop: Stop, reporter: Reporter
+    ) -> None:
+        self.folder, self.stop, self.reporter, self._started = folder, stop, reporter, time.monotonic()
+        self.corpus = corpus = load_corpus(settings.data, reporter, tokenizer)
+        self._hashes = {
+            "tokenizer": corpus.tokenizer.fingerprint,
+            "training data": corpus.train_hash,
+            "validation data": corpus.validation_hash,
+        }
+        self._budget = memory_budget(settings.memory)
+        self.model, reason = with_fastest_scan(build_model(settings, corpus.tokenizer.vocabulary_size), settings)
+        if reason:
+            reporter.note(reason)
+        self.stages = [
+            Stage(stage, self.model, self._corpus_of(stage.name, stage.paths, settings), settings)
+            for stage in settings.stages
+        ]
+        for stage in (stage for stage in settings.stages if stage.batch_starts):
+            content = Path(str(stage.batch_starts)).read_bytes()
+            self._hashes[f"batch starts of stage {stage.name}"] = hashlib.sha256(content).hexdigest()
+        stages = tuple(stage.settings for stage in self.stages)
+        self.settings = dataclasses.replace(settings, model=model_settings(settings, self.model), stages=stages)
+        self.held_out = HeldOut(corpus.validation, Counts.of(corpus.train, corpus.tokenizer.vocabulary_size))
+        for prompt in settings.samples.prompts:
+            corpus.tokenizer.encode(prompt)
+        shortest = max(stage.objective.shortest_row for stage in self.stages)
+        if len(corpus.validation) < shortest and (settings.data.validation_fraction or settings.data.validation_paths):
+            reporter.warn(f"Evaluation needs at least {shortest} held-out tokens and has {len(corpus.validation)}.")
+
+    def _corpus_of(self, stage: str, paths: tuple[str, ...], settings: Settings) -> Corpus:
+        if not paths:
+            return self.corpus
+        whole = dataclasses.replace(settings.data, paths=paths, validation_paths=(), validation_fraction=0)
+        corpus = load_corpus(whole, self.reporter, self.corpus.tokenizer)
+        if (share := shared_fraction(corpus.train, self.corpus.validation)) >= 0.1:
+            self.reporter.warn(f"The data of stage {stage} holds {share:.0%} of the validation text. Take that out.")
+        self._hashes[f"data of stage {stage}"] = corpus.train_hash
+        return corpus
+
+    def describe(self, recipe: str, parents: dict[str, str]) -> Manifest:
+        device = describe_devices() | {"precision": self.model.precision}
+        return describe_run(recipe, self.settings, self._hashes, parents, device)
+
+    def run(self, manifest: Manifest, server: "Server | None") -> Summary:
+        """Train from wherever the claimed folder has got to."""
+        folder, reporter, leader = self.folder, self.reporter, hosts.is_leader()
+        if not leader:
+            hosts.meet("the folder is ready")
+        continuation.refuse_changes(folder, manifest)
+        snapshot = folder.snapshots.open("latest", reporter) if folder.snapshots.paths() or manifest.parents else None
+        progress = snapshot.progress if snapshot else Progress()
+        self.settings = continuation.settle_steps(folder, self.settings, progress, reporter)
+        if leader:
+            folder.manifest().continued_as(self.describe(manifest.recipe, manifest.parents)).write(folder.path)
+            if snapshot is not None:
+                folder.snapshots.set_aside_after(snapshot)
+            hosts.meet("the folder is ready")
+        self._announce(manifest, progress)
+
+        keeping: Any = keeping_status(folder.path, self._facts()) if leader else nullcontext({})
+        with keeping as status, self._serving(server) as engine:
+            self._train(snapshot, progress, engine)
+            finished = (progress.position, progress.step) == (len(self.stages), self.settings.stages[-1].steps)
+            stopped_by = None if finished else self.stop.reason or "another process"
+            status.update(state="completed" if finished else "stopped", reason=stopped_by)
+        served = {"tokens": engine.tokens, "seconds": engine.seconds} if engine else None
+        return Summary(folder.path, stopped_by, time.monotonic() - self._started, progress.stages, served)
+
+    def _train(self, snapshot: Snapshot | None, progress: Progress, engine: Engine | None) -> None:
+        settings = self.settings
+        saver = Saver(self.folder.snapshots, progress, settings.save) if hosts.is_leader() else Recorder()
+        with self.stop.on_signals(), explaining_failures(), closing(saver):
+            run = Run(
+                folder=self.folder.path,
+                settings=settings,
+                tokenizer=self.corpus.tokenizer,
+                held_out=self.held_out,
+                saver=saver,
+                stop=self.stop,
+                reporter=self.reporter,
+                weights=snapshot.weights() if snapshot else {},
+                progress=progress,
+                budget=self._budget,
+                peak=settings.peak_tflops * 1e12 if settings.peak_tflops else peak_operations(self.model.precision),
+                engine=engine,
+            )
+            for position, (stage, wanted) in enumerate(zip(self.stages, settings.stages, strict=True), 1):
+                if (progress.position, progress.step) < (position, wanted.steps):
+                    saved = snapshot.training_state() if snapshot and progress.position == position else None
+                    if StageLoop(run, stage, position, saved).train():
+                        break
+            saver.wait()
+            hosts.meet("the checkpoint is whole")
+
+    @contextmanager
+    def _serving(self, server: "Server | None") -> Iterator[Engine | None]:
+        if server is None:
+            yield None
+            return
+        from ssmjax.web.serving import start
+
+        engine = Engine(self.model, self.corpus.tokenizer, Weights(), self.reporter, self.settings.serve.share)
+        with server:
+            start(server, engine, self.folder.path, self.settings.serve)
+            self.reporter.note(f"The page is at {server.url} and the API at {server.url}/v1")
+            yield engine
+
+    def _facts(self) -> dict[str, Any]:
+        plan = self.model.plan()
+        stages = [
+            {
+                "name": wanted.name,
+                "steps": wanted.steps,
+                "train": stage.trainable,
+                "frozen": [part for part in stage.objective.parts(self.model) if part not in stage.trainable],
+            }
+            for stage, wanted in zip(self.stages, self.settings.stages, strict=True)
+        ]
+        parts = {part: {name: it.shape for name, it in arrays.flatten(plan[part]).items()} for part in plan}
+        return {"parameters": arrays.count(plan), "parts": parts, "stages": stages}
+
+    def _announce(self, manifest: Manifest, progress: Progress) -> None:
+        corpus, device = self.corpus, manifest.device
+        self.reporter.note(
+            f"{manifest.recipe}: {arrays.count(self.model.plan()):,} parameters on {device['count']} x "
+            f"{device['kind']} in {device['precision']}; {len(corpus.train):,} training and "
+            f"{len(corpus.validation):,} held-out tokens ({corpus.tokenizer.name})."
+        )
+        if (used := min(stage.placement.device_count for stage in self.stages)) < device["count"]:
+            self.reporter.warn(
+                f"Only {used} of the devices will work. Make --batch-size a multiple of {device['count']}."
+            )
+        if progress.position:
+            self.reporter.note(f"{self.folder.path} already holds stage {progress.stage} at step {progress.step:,}.")

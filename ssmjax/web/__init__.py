@@ -1,0 +1,1 @@
+"""The dashboard, the report and the completions endpoint."""

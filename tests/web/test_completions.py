@@ -1,0 +1,167 @@
+"""The endpoint as the real OpenAI client sees it."""
+
+import json
+import socket
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import httpx
+import openai
+import pytest
+
+import ssmjax
+from ssmjax.inference import engine as engines
+from tests.support import SMALL_SSM
+
+pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # the client says so of every completion
+
+
+@pytest.fixture(scope="module")
+def run(corpus, tmp_path_factory):
+    out = tmp_path_factory.mktemp("served") / "story"
+    return ssmjax.train("ssm-tiny", data=corpus, out=out, settings=SMALL_SSM | {"steps": 40}).run
+
+
+@pytest.fixture(scope="module")
+def trained(run):
+    return ssmjax.load(run)
+
+
+@pytest.fixture(scope="module")
+def server(run):
+    with ssmjax.serve(run, port=0) as server:
+        yield server
+
+
+@pytest.fixture(scope="module")
+def client(server):
+    with openai.OpenAI(base_url=f"{server.url}/v1", api_key="none", max_retries=0, timeout=60) as client:
+        yield client
+
+
+def post(server, body):
+    return httpx.post(f"{server.url}/v1/completions", json=body, timeout=60)
+
+
+def open_request(server, **body):
+    """A request whose client can hang up at any moment."""
+    host, port = server.url.removeprefix("http://").split(":")
+    connection, content = socket.create_connection((host, int(port)), timeout=60), json.dumps(body)
+    connection.sendall(
+        f"POST /v1/completions HTTP/1.1\r\nHost: {host}\r\nContent-Length: {len(content)}\r\n\r\n{content}".encode()
+    )
+    return connection
+
+
+def eventually(condition):
+    deadline = time.monotonic() + 60
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.01)
+
+
+def test_the_model_is_listed(client):
+    assert [model.id for model in client.models.list()] == ["story"]
+    assert client.models.retrieve("story").owned_by == "ssmjax"
+    with pytest.raises(openai.NotFoundError):
+        client.models.retrieve("another")
+
+
+def test_whole_and_streamed_completions_are_those_of_sample(client, trained):
+    options = {"max_tokens": 70, "temperature": 1.5, "seed": 3}
+    expected = trained.sample("the é", **options)
+    whole = client.completions.create(model="story", prompt="the é", **options)
+    assert (whole.choices[0].text, whole.choices[0].finish_reason) == (expected, "length")
+    assert (whole.usage.prompt_tokens, whole.usage.completion_tokens, whole.usage.total_tokens) == (6, 70, 76)
+    extra = {"stream": True, "stream_options": {"include_usage": True}}
+    *chunks, last = client.completions.create(model="story", prompt="the é", **options, **extra)
+    assert "".join(chunk.choices[0].text for chunk in chunks) == expected
+    assert [chunk.choices[0].finish_reason for chunk in chunks] == [None] * (len(chunks) - 1) + ["length"]
+    assert len(chunks) > 1
+    assert last.usage == whole.usage
+
+
+def test_several_prompts_choices_ids_echoes_and_stops(client, trained):
+    reply = client.completions.create(model="story", prompt=["the c", "a d"], n=2, echo=True, stop=" ", temperature=0)
+    expected = [prompt + trained.sample(prompt, temperature=0, stop=" ") for prompt in ("the c", "a d") for _ in "ab"]
+    assert [(it.index, it.text, it.finish_reason) for it in reply.choices] == [
+        (*it, "stop") for it in enumerate(expected)
+    ]
+    assert reply.usage.completion_tokens == sum(map(len, expected)) - 16 + 4  # less the prompts, plus the stops
+    by_ids = client.completions.create(model="story", prompt=list(b"the c"), stop=" ", temperature=0, echo=True)
+    assert by_ids.choices[0].text == expected[0]
+    assert client.completions.create(model="story", prompt="", max_tokens=0).choices[0].text == ""
+
+
+def test_concurrent_clients_each_get_their_own_text(client, trained):
+    def options(n):
+        return {"prompt": f"{n} the", "max_tokens": 100 + 7 * n, "seed": n, "temperature": 1.0}
+
+    def ask(n):
+        reply = client.completions.create(model="story", stream=n % 2 == 0, **options(n))
+        return "".join(chunk.choices[0].text for chunk in (reply if n % 2 == 0 else [reply]))
+
+    with ThreadPoolExecutor(40) as clients:  # more than there are slots
+        texts = list(clients.map(ask, range(40)))
+    assert texts == [trained.sample(**options(n)) for n in range(40)]
+    assert len(set(texts)) == 40
+
+
+def test_a_paced_stream_comes_a_token_at_a_time_and_never_early(client, trained):
+    options, started = {"max_tokens": 20, "temperature": 0}, time.monotonic()
+    stream = client.completions.create(
+        model="", prompt="a", stream=True, extra_body={"tokens_per_second": 50}, **options
+    )
+    assert [chunk.choices[0].text for chunk in stream] == list(trained.sample("a", **options))
+    assert time.monotonic() - started >= 19 / 50
+
+
+def test_a_full_queue_is_refused_and_hanging_up_frees_it(server, monkeypatch):
+    submitted, submit = [], engines.Engine.submit
+    monkeypatch.setattr(engines.Engine, "submit", lambda self, jobs: (submit(self, jobs), submitted.append(jobs)))
+    slow, connections = {"n": 32, "max_tokens": 8000, "tokens_per_second": 1}, []
+    for stream in (True, True, False):  # seated, waiting, and waiting without a stream
+        connections.append(open_request(server, stream=stream, **slow))
+        eventually(lambda: len(submitted) == len(connections))
+    refused = post(server, {})
+    assert refused.status_code == 429
+    assert "64 places" in refused.json()["error"]["message"]
+    for connection, jobs in zip(connections[::-1], submitted[::-1], strict=True):
+        connection.close()
+        eventually(lambda jobs=jobs: all(job.cancelled and not job.row.text.finished for job in jobs))
+    assert post(server, {}).status_code == 200
+
+
+@pytest.mark.parametrize(
+    ("body", "message"),
+    [
+        ({"max_tokens": 8193}, "8,192 tokens"),
+        ({"prompt": "a" * 8193}, "8,192 tokens in a prompt"),
+        ({"n": 33}, "32 choices"),
+        ({"stop": ["a"] * 9}, "8 stop"),
+        ({"stop": "a" * 129}, "128 characters"),
+        ({"prompt": [256]}, "ids below 256"),
+        ({"prompt": {"a": 1}}, "must be text"),
+        ({"prompt": ["a", None]}, "must be text"),
+        ({"temperature": "hot"}, "temperature"),
+        ({"top_p": 0}, "top_p"),
+        ({"max_tokens": -1}, "max_tokens"),
+        ({"stream": True, "tokens_per_second": 0}, "at least 1"),
+        ({"logprobs": 2}, "does not support logprobs"),
+        ([], "JSON object"),
+    ],
+)
+def test_a_bad_request_is_refused_by_name(server, body, message):
+    reply = post(server, body)
+    assert reply.status_code == 400
+    assert message in reply.json()["error"]["message"]
+
+
+def test_a_failure_in_decoding_ends_its_requests_and_no_others(client, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(engines.Decoder, "advance", lambda *_: 1 / 0)
+        with pytest.raises(openai.InternalServerError, match="division"):
+            client.completions.create(model="story", prompt="a")
+        with pytest.raises(openai.APIError, match="division"):
+            list(client.completions.create(model="story", prompt="a", stream=True))
+    assert client.completions.create(model="story", prompt="a").usage.completion_tokens == 16
