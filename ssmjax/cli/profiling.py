@@ -67,7 +67,7 @@ def _print_phases(phases: Sequence[Mapping[str, Any]]) -> None:
     for phase in phases:
         milliseconds[phase["name"]][phase["direction"]] = 1000 * phase["seconds"]
         shares[phase["name"]] += phase["share"]
-    rows = [("phase", "forward", "backward", "total ms", "share")]
+    rows: list[Sequence[str]] = [("phase", "forward", "backward", "total ms", "share")]
     for name in sorted(shares, key=shares.__getitem__, reverse=True):
         own = milliseconds[name]
         times = (own.get("forward"), own.get("backward"), sum(own.values()))

@@ -20,7 +20,7 @@ def timeline(events: Sequence[Event], phases: Mapping[str, Phase], steps: int) -
             lanes.append(free := [])
         free.append(event)
     crowded = sum(map(len, lanes)) > LONGEST
-    entries = [
+    entries: list[dict[str, Any]] = [
         {
             "name": run[0].operation + (f" and {len(run) - 1:,} more" if len(run) > 1 else ""),
             "phase": phases[run[0].operation].name,
