@@ -1,0 +1,46 @@
+// Arithmetic on curves, each {x, y}. A missing curve stays missing.
+
+export const mapped = (curve, change) => curve && { x: curve.x, y: curve.y.map((y, index) => change(y, curve.x[index])) };
+
+/**
+ * A line fitted around each point: its height `y` and its `slope`.
+ * Unlike a moving average, it neither lags nor bends at the ends.
+ */
+export function smoothed(curve, smoothing) {
+  if (!curve) return undefined;
+  const { x, y } = curve;
+  const reach = Math.ceil(x.length * 0.15 * smoothing ** 2);
+  const fits = x.map((centre, index) => {
+    const around = Math.max(1, reach);
+    let [total, sumX, sumY, sumXX, sumXY, lowest, highest] = [0, 0, 0, 0, 0, Infinity, -Infinity];
+    for (let other = Math.max(0, index - around); other <= Math.min(x.length - 1, index + around); other++) {
+      const weight = 1 - Math.abs(other - index) / (around + 1);
+      const offset = x[other] - centre;
+      total += weight;
+      sumX += weight * offset;
+      sumY += weight * y[other];
+      sumXX += weight * offset * offset;
+      sumXY += weight * offset * y[other];
+      lowest = Math.min(lowest, y[other]);
+      highest = Math.max(highest, y[other]);
+    }
+    const slope = (total * sumXY - sumX * sumY) / (total * sumXX - sumX * sumX);
+    const height = Math.min(highest, Math.max(lowest, (sumY - slope * sumX) / total));
+    return { slope, height: reach && Number.isFinite(height) ? height : y[index] };
+  });
+  return { x, y: fits.map((it) => it.height), slope: fits.map((it) => it.slope) };
+}
+
+export function heightAt({ x, y }, step) {
+  const next = x.findIndex((it) => it >= step);
+  if (next <= 0) return y.at(next);
+  return y[next - 1] + ((y[next] - y[next - 1]) * (step - x[next - 1])) / (x[next] - x[next - 1]);
+}
+
+/** The part between two steps, and a point beyond each, so that the other axis can fit what is in view. */
+export function within(trace, range) {
+  if (!range) return trace;
+  const start = Math.max(0, trace.x.findLastIndex((step) => step <= range[0]));
+  const end = trace.x.findIndex((step) => step >= range[1]) + 1 || trace.x.length;
+  return { ...trace, x: trace.x.slice(start, end), y: trace.y.slice(start, end) };
+}

@@ -1,0 +1,33 @@
+// Numbers as text. Each gives null for what was not measured, so that it can never pass for zero.
+
+const measured = (write) => (value) => (Number.isFinite(value) ? write(value) : null);
+const compactly = new Intl.NumberFormat("en", { notation: "compact", maximumSignificantDigits: 3 });
+
+export const whole = measured((value) => Math.round(value).toLocaleString("en"));
+export const compact = measured((value) => compactly.format(value));
+export const percent = measured((value) => `${(100 * value).toFixed(1)}%`);
+export const milliseconds = measured((value) => (value < 1 ? (1000 * value).toPrecision(3) : whole(1000 * value)));
+export const bytes = measured((value) => (value < 1e9 ? `${whole(value / 1e6)} MB` : `${(value / 1e9).toFixed(2)} GB`));
+
+export const precise = measured((value) => {
+  const size = Math.abs(value);
+  if (size === 0) return "0";
+  return size < 1e-3 || size >= 1e4 ? value.toExponential(2) : value.toPrecision(4);
+});
+
+export const duration = measured((value) => {
+  const seconds = Math.round(value);
+  if (seconds < 60) return `${value < 10 ? value.toFixed(1) : seconds} s`;
+  const minutes = Math.floor(seconds / 60);
+  const hours = Math.floor(minutes / 60);
+  if (hours < 1) return `${minutes} min ${seconds % 60} s`;
+  return hours < 48 ? `${hours} h ${minutes % 60} min` : `${Math.floor(hours / 24)} d ${hours % 24} h`;
+});
+
+/** Nested settings as [dotted name, text] pairs, spelt as `--set` takes them. */
+export function flatten(value, path = []) {
+  const named = Array.isArray(value) && value.length > 0 && value.every((item) => item?.name);
+  if (named) return value.flatMap((item) => flatten(item, [...path, item.name]));
+  if (value?.constructor !== Object) return [[path.join("."), typeof value === "string" ? value : JSON.stringify(value)]];
+  return Object.entries(value).flatMap(([name, item]) => flatten(item, [...path, name]));
+}

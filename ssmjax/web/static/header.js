@@ -1,0 +1,67 @@
+// A run's name, state, progress and stages.
+
+import { bar, element, explained } from "./dom.js";
+import { compact, duration, whole } from "./format.js";
+
+const STATES = {
+  running: "A process is training this run.",
+  completed: "Every stage reached its last step.",
+  stopped: "It was stopped before its last step. `ssmjax resume RUN` continues it.",
+  crashed: "Training ended with an error, or its process was killed. `ssmjax resume RUN` continues from the last checkpoint.",
+  imported: "These weights were imported, so they have no training log.",
+  exported: "This is an export, which has no training log.",
+};
+
+export const stateBadge = (state) => element("span.state", { "data-state": state, ...explained(STATES[state]) }, [state]);
+
+export function fractionDone(stages) {
+  const total = (name) => stages.reduce((sum, stage) => sum + stage[name], 0);
+  return total("steps") ? total("done") / total("steps") : null;
+}
+
+export function heading(name, progress) {
+  const { device, parameters, recipe, stages, state } = progress;
+  const facts = [
+    recipe,
+    parameters && `${compact(parameters)} parameters`,
+    device.kind && `${device.count} × ${device.kind}`,
+    device.precision,
+  ];
+  const time = (label, text, tip) => element("span.muted.times", explained(tip), `${label} `, element("b", text));
+  const done = fractionDone(stages);
+  const elapsed = duration(progress.elapsed_seconds) ?? "not measured";
+  const remaining = duration(progress.remaining_seconds) ?? "not measured yet";
+  return [
+    element("h1", name),
+    stateBadge(state),
+    element("span.muted.grow", facts.filter(Boolean).join(" · ")),
+    done != null && [
+      time("Progress", `${Math.floor(100 * done)}%`, "The share of all stages' steps that are done."),
+      time("Elapsed", elapsed, "Steps, compilation, evaluation, sampling and saving, over all stages and resumes."),
+      state === "running" && time("ETA", remaining, "The steps left in all stages, at the recent pace of this one."),
+    ],
+  ];
+}
+
+export function notices({ reason, damaged_lines: damaged, skimmed }) {
+  const texts = [
+    reason,
+    damaged > 0 && `${whole(damaged)} damaged ${damaged > 1 ? "lines of the log are" : "line of the log is"} left out.`,
+    skimmed && "Every loss and gradient norm is drawn. The rest is from a sample of steps while the whole log is read.",
+  ];
+  return texts.filter(Boolean).map((text) => element("p.notice", [text]));
+}
+
+export function stageButtons({ stages, stage: shown }, choose) {
+  return stages.map(({ name, steps, done, train, frozen }) =>
+    element(
+      "button.stage",
+      { "aria-pressed": name === shown, onclick: () => choose(name) },
+      element("span.row", element("b.grow", name), element("small", `${whole(done)} / ${whole(steps)}`)),
+      bar(done / steps),
+      element("small", `Trains ${listed(train) || "every part"} · ${frozen.length ? `frozen: ${listed(frozen)}` : "nothing frozen"}`),
+    ),
+  );
+}
+
+const listed = (parts) => (parts.length > 8 ? `${parts.slice(0, 7).join(", ")} and ${parts.length - 7} more` : parts.join(", "));

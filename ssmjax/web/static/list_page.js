@@ -1,0 +1,85 @@
+// The folder's runs. Those that are ticked are compared, and the address remembers which.
+
+import { Comparison } from "./comparison.js";
+import { bar, element, fill, table } from "./dom.js";
+import { compact, duration, precise, whole } from "./format.js";
+import { fractionDone, stateBadge } from "./header.js";
+import { seriesColour } from "./plot.js";
+import { poll, source } from "./source.js";
+
+const MOST_COMPARED = 8;
+const absent = () => element("span.muted", { "data-tip": "Not measured" }, "–");
+const age = (seconds) => (seconds < 60 ? "just now" : `${duration(seconds).split(" ").slice(0, 2).join(" ")} ago`);
+
+// Each has a heading, what it sorts by, and how that is shown.
+const COLUMNS = [
+  ["Run", (run) => run.name, (name) => element("a", { href: `#${new URLSearchParams({ run: name })}` }, name)],
+  ["State", (run) => run.state, stateBadge],
+  ["Recipe", (run) => run.recipe, String],
+  ["Stage", (run) => run.last.stage, String],
+  ["Progress", (run) => fractionDone(run.stages), bar],
+  ["Step", (run) => run.last.step, whole],
+  ["Loss", (run) => run.last.loss, precise],
+  ["Best validation", (run) => run.best_val_loss, precise],
+  ["Tokens/s", (run) => run.last.tokens_per_second, whole],
+  ["Parameters", (run) => run.parameters, compact],
+  ["Updated", (run) => run.updated_at, (time) => age(Date.now() / 1000 - time)],
+];
+
+export function listPage(signal) {
+  let runs = [];
+  let order = { column: COLUMNS.length - 1, direction: -1 };
+  let compared = new URLSearchParams(location.hash.slice(1)).getAll("compare").slice(0, MOST_COMPARED);
+  const list = element("div.card.runs");
+  const filter = element("input", { type: "search", placeholder: "Filter", "aria-label": "Filter", oninput: showList });
+  const comparison = new Comparison(() => refreshNow(), signal);
+
+  function toggle(name) {
+    compared = compared.includes(name) ? compared.filter((it) => it !== name) : [...compared, name];
+    history.replaceState(null, "", `#${new URLSearchParams(compared.map((it) => ["compare", it]))}`);
+    showList();
+    refreshNow();
+  }
+
+  function tickBox({ name }) {
+    const place = compared.indexOf(name);
+    const isFull = place < 0 && compared.length >= MOST_COMPARED;
+    const state = place < 0 ? { disabled: isFull ? "" : null } : { checked: "", style: `accent-color:${seriesColour(place)}` };
+    return element("input", { type: "checkbox", "aria-label": `Compare ${name}`, onchange: () => toggle(name), ...state });
+  }
+
+  function sortButton([heading], column) {
+    const onclick = () => {
+      order = { column, direction: order.column === column ? -order.direction : 1 };
+      showList();
+    };
+    return element("button.quiet", { onclick }, heading, order.column === column && (order.direction > 0 ? " ↑" : " ↓"));
+  }
+
+  function inOrder(left, right) {
+    const [first, second] = [left, right].map(COLUMNS[order.column][1]);
+    if (first == null || second == null) return (first == null) - (second == null);
+    return order.direction * ((first > second) - (first < second));
+  }
+
+  function showList() {
+    if (runs.length === 0) return fill(list, element("p.empty", "There are no runs here yet. They appear as soon as training starts."));
+    const wanted = filter.value.toLowerCase();
+    const kept = runs.filter((run) => `${run.name} ${run.recipe} ${run.state}`.toLowerCase().includes(wanted));
+    const cells = (run) => COLUMNS.map(([, value, show]) => (value(run) == null ? absent() : show(value(run))));
+    fill(list, table(["", ...COLUMNS.map(sortButton)], kept.sort(inOrder).map((run) => [tickBox(run), ...cells(run)]), 6));
+  }
+
+  async function refresh() {
+    ({ runs } = await source.runs());
+    compared = compared.filter((name) => runs.some((run) => run.name === name));
+    showList();
+    const skimmed = await comparison.show(compared.map((name, shade) => ({ ...runs.find((run) => run.name === name), shade })));
+    return skimmed ? 0 : 2;
+  }
+
+  const refreshNow = poll(refresh, signal);
+  addEventListener("theme", showList, { signal });
+  const title = element("div.row", element("h1", "Runs"), element("span.muted.grow", "Tick runs to compare them."), filter);
+  return element("div", element("header.stack", title, list), comparison.node);
+}

@@ -1,0 +1,49 @@
+// Chooses the theme and the page.
+
+import { element, fill, showTips } from "./dom.js";
+import { listPage } from "./list_page.js";
+import { runPage } from "./run_page.js";
+import { showTrouble, source } from "./source.js";
+
+function followTheme() {
+  const root = document.documentElement;
+  const button = document.getElementById("theme");
+  const system = matchMedia("(prefers-color-scheme: dark)");
+  let storage = {};
+  try {
+    storage = localStorage ?? {};
+  } catch {
+    // A notebook's sandbox has none, so there the choice lasts as long as the page.
+  }
+  const apply = () => {
+    root.dataset.theme = storage.ssmjaxTheme ?? (system.matches ? "dark" : "light");
+    button.textContent = root.dataset.theme === "dark" ? "Light" : "Dark";
+    dispatchEvent(new Event("theme"));
+  };
+  button.addEventListener("click", () => {
+    storage.ssmjaxTheme = root.dataset.theme === "dark" ? "light" : "dark";
+    apply();
+  });
+  system.addEventListener("change", apply);
+  apply();
+}
+
+let leaving = new AbortController();
+
+function show(site) {
+  leaving.abort();
+  leaving = new AbortController();
+  const run = site.single ? site.folder : new URLSearchParams(location.hash.slice(1)).get("run");
+  const trail = site.single ? [] : [element("a", { href: "#" }, site.folder), run && ` / ${run}`];
+  fill(document.getElementById("trail"), trail);
+  document.title = `${run ?? site.folder} · ssmjax`;
+  const page = run == null ? listPage(leaving.signal) : runPage(site.single ? "" : run, run, site, leaving.signal);
+  document.querySelector("main").replaceChildren(page);
+}
+
+followTheme();
+showTips();
+source.runs().then((site) => {
+  addEventListener("hashchange", () => show(site));
+  show(site);
+}, showTrouble);

@@ -1,0 +1,68 @@
+// Where a step's time goes, from the run's profile.
+
+import { bar, element, fill, table } from "./dom.js";
+import { profileFigures } from "./figures.js";
+import { milliseconds, percent, whole } from "./format.js";
+import { Plot, colour, plain, seriesColour } from "./plot.js";
+
+const SHARES = ["forward", "backward", "optimizer", "data", "sync", "unattributed"];
+const shade = (name) => (name === "unattributed" ? colour("muted") : seriesColour(SHARES.indexOf(name)));
+const BARS = { type: "bar", orientation: "h", hoverinfo: "text", textposition: "none" };
+
+function breakdown({ shares = {}, step_seconds: seconds }) {
+  const traces = SHARES.filter((name) => Number.isFinite(shares[name])).map((name) => {
+    const hovertext = `${name}: ${milliseconds(shares[name] * seconds)} ms, ${percent(shares[name])}`;
+    return { ...BARS, name, x: [1000 * shares[name] * seconds], y: [0], hovertext, marker: { color: shade(name) } };
+  });
+  return { traces, layout: { barmode: "stack", ...axes() } };
+}
+
+function timeline({ timeline: events = [] }) {
+  const traces = SHARES.flatMap((name) => {
+    const own = events.filter((it) => it.direction === name);
+    const place = { base: own.map((it) => 1000 * it.start), x: own.map((it) => 1000 * it.seconds), y: own.map((it) => it.lane) };
+    const hovertext = own.map((it) => plain(`${it.phase} · ${it.name} · ${milliseconds(it.seconds)} ms`));
+    return own.length ? [{ ...BARS, ...place, name, hovertext, width: 0.8, marker: { color: shade(name), line: { width: 0 } } }] : [];
+  });
+  return { traces, layout: { barmode: "overlay", ...axes() } };
+}
+
+const axes = () => ({
+  hovermode: "closest",
+  margin: { l: 12, r: 16, t: 8, b: 24 },
+  xaxis: { ticksuffix: " ms" },
+  yaxis: { visible: false, fixedrange: true, autorange: "reversed" },
+});
+
+export class ProfilePanel {
+  #figures = element("div.card.figures.seven");
+  #summary = element("span.muted");
+  #phases = element("div.card.scroll.phases");
+  #breakdown;
+  #timeline;
+  #measured;
+
+  constructor(signal) {
+    this.#breakdown = new Plot({ title: "Step breakdown", kind: ".short", tip: "The mean profiled step, divided by what it waited on." }, signal);
+    this.#timeline = new Plot({ title: "One step's timeline", tip: "The operations of one step, in a row for each thread or stream. Drag to zoom." }, signal);
+    this.#measured = element("div.pair.spaced", element("div.stack", this.#breakdown.node, this.#timeline.node), this.#phases);
+    this.node = element("section.stack", element("div.row", element("h2", "Inside a step"), this.#summary), this.#figures, this.#measured);
+  }
+
+  show(profile) {
+    fill(this.#figures, profileFigures(profile));
+    this.#measured.hidden = !profile;
+    if (!profile) {
+      const [now, always] = [element("code", "ssmjax profile RUN"), element("code", "--profile")];
+      return fill(this.#summary, "This stage has no profile. Run ", now, ", or train with ", always, ".");
+    }
+    const when = profile.step == null ? "" : ` at step ${whole(profile.step)}`;
+    const speed = `${milliseconds(profile.step_seconds)} ms a step, device busy ${percent(profile.utilisation)}`;
+    fill(this.#summary, `${whole(profile.steps)} steps traced${when} on ${profile.device}: ${speed}`);
+    const phases = (profile.phases ?? []).toSorted((left, right) => right.seconds - left.seconds);
+    const rows = phases.map((it) => [it.name, it.direction, bar(it.seconds / phases[0].seconds), milliseconds(it.seconds), percent(it.share)]);
+    fill(this.#phases, table(["Phase", "Pass", "", "ms", "Share"], rows, 3));
+    this.#breakdown.draw(() => breakdown(profile));
+    this.#timeline.draw(() => timeline(profile));
+  }
+}

@@ -1,0 +1,74 @@
+// Streams completions from the model that this server holds.
+
+import { element } from "./dom.js";
+import { checked } from "./source.js";
+
+async function* events(response) {
+  const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
+  let unfinished = "";
+  for (let read = await reader.read(); !read.done; read = await reader.read()) {
+    const lines = (unfinished + read.value).split("\n");
+    unfinished = lines.pop();
+    for (const line of lines) if (line.startsWith("data: {")) yield JSON.parse(line.slice("data: ".length));
+  }
+}
+
+export function promptBox(model, signal) {
+  const number = (attributes) => element("input", { type: "number", ...attributes });
+  const prompt = element("textarea", { rows: 2, placeholder: "Text for the model to continue. Ctrl+Enter sends it.", "aria-label": "Prompt" });
+  const fields = {
+    max_tokens: number({ min: 1, value: 200, required: "" }),
+    temperature: number({ min: 0, step: "any", value: 0.8, required: "" }),
+    tokens_per_second: number({ min: 1, step: "any", placeholder: "any" }),
+  };
+  const button = element("button.primary", "Complete");
+  const output = element("pre.sample.scroll", { id: "completion", hidden: "" });
+  const outcome = element("span", { id: "outcome", role: "status" });
+  let stopping = null;
+
+  async function stream() {
+    const given = Object.entries(fields).filter(([, input]) => input.value !== "");
+    const numbers = Object.fromEntries(given.map(([name, input]) => [name, input.valueAsNumber]));
+    const body = JSON.stringify({ model, prompt: prompt.value, stream: true, stream_options: { include_usage: true }, ...numbers });
+    const text = new Text();
+    output.replaceChildren(element("b", prompt.value), text);
+    const started = performance.now();
+    const options = { method: "POST", headers: { "Content-Type": "application/json" }, body };
+    const response = await checked(await fetch("v1/completions", { ...options, signal: AbortSignal.any([signal, stopping.signal]) }));
+    output.hidden = false;
+    let usage;
+    for await (const event of events(response)) {
+      if (event.error) throw new Error(event.error.message);
+      text.appendData(event.choices[0]?.text ?? "");
+      output.scrollTop = output.scrollHeight;
+      usage = event.usage ?? usage;
+    }
+    if (!usage) throw new Error("The server closed the stream early.");
+    return `${usage.completion_tokens} tokens in ${((performance.now() - started) / 1000).toFixed(1)} s`;
+  }
+
+  async function onsubmit(event) {
+    event.preventDefault();
+    if (stopping) return stopping.abort();
+    stopping = new AbortController();
+    [button.textContent, outcome.textContent, outcome.className] = ["Stop", "", "muted"];
+    try {
+      outcome.textContent = await stream();
+    } catch (error) {
+      [outcome.textContent, outcome.className] = stopping.signal.aborted ? ["Stopped", "muted"] : [error.message, "bad"];
+    }
+    [button.textContent, stopping] = ["Complete", null];
+  }
+
+  const controls = element(
+    "div.row",
+    button,
+    element("label", "Tokens", fields.max_tokens),
+    element("label", "Temperature", fields.temperature),
+    element("label", "Tokens/s", fields.tokens_per_second),
+    outcome,
+  );
+  const form = element("form.card.stack", { onsubmit }, prompt, controls, output);
+  prompt.addEventListener("keydown", (event) => event.key === "Enter" && (event.ctrlKey || event.metaKey) && form.requestSubmit());
+  return element("section", element("h2", "Prompt the model"), form);
+}

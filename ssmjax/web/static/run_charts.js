@@ -1,0 +1,162 @@
+// What each chart of a run shows. `traces` gets the stage's progress and the smoothing, from 0 to 1.
+
+import { heightAt, mapped, smoothed } from "./curves.js";
+import { colour, seriesColour } from "./plot.js";
+import { dots, line, noisy } from "./traces.js";
+
+const PAUSES = ["compile", "evaluation", "sample", "save"];
+const NOT_TERMS = new Set([
+  ...["loss", "gradient_norm", "clipped", "skipped", "learning_rate", "seconds", "tokens_per_second", "mfu"],
+  ...["peak_memory_bytes", "data_seconds", ...PAUSES.map((name) => `${name}_seconds`)],
+]);
+const NO_VALIDATION = "Not measured: no step in view was evaluated.";
+
+const termsOf = (series) => Object.keys(series).filter((name) => !NOT_TERMS.has(name) && !name.startsWith("val_"));
+const scaled = (series, factor) =>
+  series && { ...mapped(series, (y) => y * factor), mean: mapped(series.mean, (y) => y * factor) };
+
+function notFinite({ series, not_finite: x }) {
+  const top = Math.max(...(series.loss?.y ?? [1]));
+  const marker = { color: colour("bad"), symbol: "x", size: 7 };
+  return x.length ? [{ name: "not finite", x, y: x.map(() => top), mode: "markers", marker, hoverinfo: "x+name" }] : [];
+}
+
+function baselineTraces({ series, baselines }) {
+  const levels = new Map();
+  for (const [term, values] of Object.entries(baselines)) {
+    for (const [name, value] of Object.entries(values ?? {})) {
+      // Terms often share a baseline, which is then drawn once.
+      const key = `${name} ${Number(value).toPrecision(3)}`;
+      if (series[term] && Number.isFinite(value) && !levels.has(key)) levels.set(key, { term, name, value });
+    }
+  }
+  const all = [...levels.values()];
+  return all.flatMap(({ term, name, value }, index) => {
+    const label = all.filter((it) => it.name === name).length > 1 ? `${name} (${term})` : name;
+    const level = { x: series[term].mean.x, y: series[term].mean.x.map(() => value) };
+    return line(label, level, seriesColour(7 - index % 5), { dash: "dot", width: 1.2 });
+  });
+}
+
+function perplexity({ series, baselines }, smoothing) {
+  // Only a cross-entropy has a perplexity, and only a cross-entropy has a uniform baseline.
+  const term = series.next_token ? "next_token" : termsOf(series).find((name) => baselines[name]?.uniform);
+  if (!term) return [];
+  return [
+    ...line(term, mapped(smoothed(series[term].mean, smoothing), Math.exp), seriesColour(0)),
+    ...dots("validation", mapped(series[`val_${term}`], Math.exp), seriesColour(1)),
+  ];
+}
+
+export const RUN_CHARTS = [
+  {
+    title: "Loss",
+    tip: "The training loss of every step, and the validation loss. However long the run, each spike is drawn at its own step and height.",
+    kind: ".wide",
+    followsScale: true,
+    traces: (progress) => [
+      ...line("training", progress.series.loss, seriesColour(0), { width: 1.2 }),
+      ...dots("validation", progress.series.val_loss, seriesColour(1)),
+      ...notFinite(progress),
+    ],
+  },
+  {
+    title: "Terms and baselines",
+    tip: "Each term of the loss, and any other number that the objective logs. Dotted lines are what simple predictors score on the validation data; they appear with the first evaluation.",
+    kind: ".wide",
+    followsScale: true,
+    traces: (progress, smoothing) => [
+      ...termsOf(progress.series).flatMap((name, index) => [
+        ...noisy(name, progress.series[name], seriesColour(index), smoothing),
+        ...dots(name, progress.series[`val_${name}`], seriesColour(index), "markers"),
+      ]),
+      ...baselineTraces(progress),
+    ],
+  },
+  {
+    title: "Smoothed loss",
+    tip: "A line fitted to the steps around each step, so it does not lag. The Smoothing slider sets how many.",
+    followsScale: true,
+    traces: ({ series }, smoothing) => line("loss", smoothed(series.loss?.mean, smoothing), seriesColour(0)),
+  },
+  {
+    title: "Loss velocity",
+    tip: "The slope of the smoothed loss, for each 100 steps. Below zero the model is still learning.",
+    yaxis: () => ({ zeroline: true, zerolinecolor: colour("muted") }),
+    traces: ({ series }, smoothing) => {
+      const fit = smoothed(series.loss?.mean, Math.min(1, 1.6 * smoothing));
+      return line("each 100 steps", fit && { x: fit.x, y: fit.slope.map((it) => 100 * it) }, seriesColour(3));
+    },
+  },
+  {
+    title: "Perplexity",
+    tip: "e to the power of the cross-entropy: among how many equally likely tokens the model is choosing.",
+    absent: "Not measured: no term of this stage is known to be a cross-entropy.",
+    yaxis: () => ({ type: "log", dtick: "D2", minorloglabels: "complete" }),
+    traces: perplexity,
+  },
+  {
+    title: "Validation gap",
+    tip: "The validation loss minus the smoothed training loss at that step. A gap that grows means overfitting.",
+    absent: NO_VALIDATION,
+    yaxis: () => ({ rangemode: "tozero", zeroline: true, zerolinecolor: colour("muted") }),
+    traces: ({ series }, smoothing) => {
+      const training = smoothed(series.loss?.mean, smoothing);
+      return training ? dots("gap", mapped(series.val_loss, (y, x) => y - heightAt(training, x)), seriesColour(1)) : [];
+    },
+  },
+  {
+    title: "Learning rate",
+    tip: "The rate that each step's update used.",
+    yaxis: () => ({ rangemode: "tozero", exponentformat: "e" }),
+    traces: ({ series }) => line("rate", series.learning_rate, seriesColour(2)),
+  },
+  {
+    title: "Gradient norm",
+    tip: "The norm of all trained gradients, before clipping.",
+    followsScale: true,
+    traces: ({ series }, smoothing) => noisy("norm", series.gradient_norm, seriesColour(3), smoothing),
+  },
+  {
+    title: "Clipping",
+    tip: "The share of nearby steps whose gradient was clipped. A cross is a step whose update was withheld.",
+    yaxis: () => ({ tickformat: ".0%", hoverformat: ".1%", range: [-0.05, 1.05] }),
+    traces: ({ series }, smoothing) => {
+      const x = series.skipped?.x.filter((_, index) => series.skipped.y[index]) ?? [];
+      const marker = { color: colour("bad"), symbol: "x", size: 7 };
+      return [
+        ...line("clipped", smoothed(series.clipped?.mean, smoothing), seriesColour(4)),
+        ...line("withheld", { x, y: x.map(() => 1) }, marker.color, { mode: "markers", marker }),
+      ];
+    },
+  },
+  {
+    title: "Throughput (tokens/s)",
+    tip: "Tokens a second in each step, without compilation, evaluation, sampling or saving.",
+    yaxis: () => ({ rangemode: "tozero" }),
+    traces: ({ series }, smoothing) => noisy("tokens/s", series.tokens_per_second, seriesColour(2), smoothing),
+  },
+  {
+    title: "Step time (ms)",
+    tip: "The wall time of each step, and how much of it went on waiting for data. The profile below divides the rest.",
+    kind: ".double",
+    yaxis: () => ({ rangemode: "tozero" }),
+    traces: ({ series }, smoothing) => [
+      ...noisy("step", scaled(series.seconds, 1000), seriesColour(0), smoothing),
+      ...noisy("waiting for data", scaled(series.data_seconds, 1000), seriesColour(1), smoothing),
+    ],
+  },
+  {
+    title: "Time between steps (s)",
+    tip: "How long compilation, evaluation, sampling and saving held training up.",
+    yaxis: () => ({ rangemode: "tozero" }),
+    traces: ({ series }) =>
+      PAUSES.flatMap((name, index) => dots(name, series[`${name}_seconds`], seriesColour(index), "markers")),
+  },
+  {
+    title: "Peak memory (MB)",
+    tip: "The most memory used so far: the device's, or on a CPU the process's.",
+    yaxis: () => ({ rangemode: "tozero" }),
+    traces: ({ series }) => line("peak", scaled(series.peak_memory_bytes, 1e-6), seriesColour(6)),
+  },
+];

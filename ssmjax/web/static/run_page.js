@@ -1,0 +1,98 @@
+// The page of one run, kept up to date.
+
+import { ChartGrid } from "./chart_grid.js";
+import { element, fill } from "./dom.js";
+import { stageFigures } from "./figures.js";
+import { heading, notices, stageButtons } from "./header.js";
+import { Markers } from "./markers.js";
+import { loadPlotly } from "./plot.js";
+import { ProfilePanel } from "./profile.js";
+import { promptBox } from "./prompt.js";
+import { RUN_CHARTS } from "./run_charts.js";
+import { SamplePanel } from "./samples.js";
+import { poll, report, source } from "./source.js";
+import { ArchitecturePanel, SettingsPanel } from "./tables.js";
+import { TokenMapPanel } from "./token_map.js";
+
+export function runPage(run, name, { serving }, signal) {
+  let chosenStage = null; // none follows the latest
+  let progress;
+  let details;
+  let detailsShown = {};
+
+  const title = element("div.row", element("h1", name), element("span.muted", "Reading the log…"));
+  const remarks = element("div.stack");
+  const stages = element("div.stages");
+  const figures = element("div.card.figures");
+  const markers = new Markers(run, () => refreshNow(), signal);
+  const handlers = {
+    onZoom: () => refreshNow(),
+    onClick: (step, event) => report || markers.open(progress.stage, Math.min(step, stageDone()), event),
+    onDoubleClick: () => markers.close(),
+  };
+  const charts = new ChartGrid(RUN_CHARTS, handlers, signal);
+  const [profile, tokenMap] = [new ProfilePanel(signal), new TokenMapPanel(signal)];
+  const [samples, architecture, settings] = [new SamplePanel(), new ArchitecturePanel(), new SettingsPanel()];
+  const hint = element("span.muted.grow", report ? "Drag to zoom." : "Drag to zoom. Click to add a marker.");
+  const chartSection = element("section.stack", element("div.row", element("h2", "Training"), hint, charts.controls), markers.node, charts.node);
+  const later = element(
+    "div",
+    { hidden: "" },
+    profile.node,
+    element("div.pair", samples.node, tokenMap.node),
+    element("div.pair", architecture.node, settings.node),
+  );
+  figures.hidden = chartSection.hidden = true;
+
+  const stageDone = () => progress.stages.find((it) => it.name === progress.stage)?.done || Infinity;
+
+  function choose(stage) {
+    chosenStage = progress.state === "running" && stage === progress.last.stage ? null : stage;
+    markers.close();
+    charts.reset();
+  }
+
+  async function showProgress() {
+    const { series, baselines, not_finite: lost } = progress;
+    const own = progress.markers.filter((it) => it.stage === progress.stage);
+    fill(title, heading(name, progress));
+    fill(remarks, notices(progress));
+    fill(stages, stageButtons(progress, choose));
+    fill(figures, stageFigures(progress.figures));
+    markers.show(own);
+    for (const part of [remarks, stages]) part.hidden = !part.hasChildNodes();
+    figures.hidden = chartSection.hidden = profile.node.hidden = samples.node.hidden = progress.stage == null;
+    const span = [0, Math.max(0, ...[series.loss?.x, series.seconds?.x, lost].map((steps) => steps?.at(-1) ?? 0))];
+    if (progress.stage != null) await charts.show({ series, baselines, not_finite: lost, span }, own);
+  }
+
+  async function showDetails() {
+    const { details_version: version, stage } = progress;
+    if (version === detailsShown.version && stage === detailsShown.stage) return;
+    if (version !== detailsShown.version) details = await source.details(run);
+    detailsShown = { version, stage };
+    later.hidden = false;
+    profile.show(details.profiles[stage]);
+    samples.show(details.samples);
+    tokenMap.show(details.token_map);
+    architecture.show(details);
+    settings.show(details);
+  }
+
+  async function refresh() {
+    const [first, last] = charts.range ?? [];
+    const asking = source.progress({ run, stage: chosenStage, first, last, hurry: progress ? null : "" });
+    loadPlotly();
+    const shownStage = progress?.stage;
+    progress = await asking;
+    if (charts.range && progress.stage !== shownStage) charts.reset();
+    await showProgress();
+    await showDetails();
+    if (progress.skimmed) return 0;
+    return progress.state === "running" ? 1 : 3;
+  }
+
+  const refreshNow = poll(refresh, signal);
+  const header = element("header.stack", title, remarks, stages, figures);
+  return element("div", header, serving && promptBox(name, signal), chartSection, later);
+}

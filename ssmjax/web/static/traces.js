@@ -1,0 +1,20 @@
+// Curves as Plotly traces. Each gives a list, which is empty for a curve that was not measured.
+
+import { smoothed } from "./curves.js";
+
+export function line(name, curve, color, { width = 1.8, dash, ...more } = {}) {
+  if (!curve?.y.some(Number.isFinite)) return [];
+  const mode = curve.x.length > 1 ? "lines" : "markers";
+  return [{ name, x: curve.x, y: curve.y, mode, line: { color, width, dash }, marker: { color, size: 6 }, ...more }];
+}
+
+export const dots = (name, curve, color, mode = "lines+markers") =>
+  line(name, curve, color, { mode: curve?.x.length > 60 && mode !== "markers" ? "lines" : mode, width: 1.5 });
+
+export const faint = (name, curve, color) => line(name, curve, color, { width: 1, opacity: 0.3, hoverinfo: "skip" });
+
+/** Every step's extremes, faintly, under their trend. */
+export const noisy = (name, series, color, smoothing) => [
+  ...faint(name, series, color),
+  ...line(name, smoothed(series?.mean, smoothing), color),
+];

@@ -1,0 +1,134 @@
+"""The dashboard: a page, and the JSON that it polls. It reads run folders and never starts JAX."""
+
+import functools
+import math
+import os
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+from starlette.concurrency import run_in_threadpool
+from starlette.requests import Request
+from starlette.responses import FileResponse, Response
+from starlette.routing import Route
+
+from ssmjax.errors import UserError
+from ssmjax.runs import manifest, markers
+from ssmjax.runs.confined import own_file
+from ssmjax.web.assets import POLICY, STATIC, plotly_script
+from ssmjax.web.guard import Refusal, json_response, read_json
+from ssmjax.web.outline import EXPORT, outline
+from ssmjax.web.run_view import RunView
+from ssmjax.web.server import Server
+
+_DEEPEST = 3
+_LOGS_IN_MEMORY = 16
+_PAGE_POLICY = f"{POLICY}; script-src 'self'; connect-src 'self'; frame-ancestors 'none'"
+# Some systems' own tables call JavaScript plain text, which a browser refuses to run.
+_TYPES = {".html": "text/html", ".css": "text/css", ".js": "text/javascript"}
+
+
+def dashboard(folder: str | Path, *, host: str = "127.0.0.1", port: int = 8080) -> Server:
+    """Serve the page of a run, or of a folder of runs, in the background. Port 0 is any free one."""
+    path = Path(folder).expanduser()
+    if not os.path.isdir(path):
+        raise UserError(f"{path} is not a folder. Give a run, or the folder that holds your runs.")
+    routes = dashboard_routes(path)
+    server = Server(host, port)
+    server._start(routes)
+    return server
+
+
+def dashboard_routes(folder: Path, serving: bool = False) -> list[Route]:
+    """With `serving`, the folder is the one run whose model answers at /v1/completions."""
+    site = _Site(Path(os.path.realpath(folder)), serving)
+    files = {it.name: it for it in STATIC.iterdir() if it.suffix in _TYPES} | {"plotly.js": plotly_script()}
+
+    def static(request: Request) -> Response:
+        if not (path := files.get(request.path_params.get("name", "index.html"))):
+            raise Refusal(404, "There is no such file.")
+        headers = {"Content-Security-Policy": _PAGE_POLICY, "Cache-Control": "no-cache"}
+        return FileResponse(path, headers=headers, media_type=_TYPES[path.suffix])
+
+    async def mark(request: Request) -> Response:
+        run, body = site.find(request), await read_json(request)
+        if request.method == "DELETE":
+            return json_response(await run_in_threadpool(markers.remove_marker, run, body.get("id")))
+        place = (body.get(name) for name in ("stage", "step", "label"))
+        return json_response(await run_in_threadpool(markers.add_marker, run, *place))
+
+    return [
+        Route("/", static),
+        Route("/static/{name}", static),
+        Route("/api/runs", _answering(site.runs)),
+        Route("/api/progress", _answering(site.progress)),
+        Route("/api/details", _answering(site.details)),
+        Route("/api/markers", mark, methods=["POST", "DELETE"]),
+    ]
+
+
+def _answering(read: Callable[[Request], Any]) -> Callable[[Request], Response]:
+    def answer(request: Request) -> Response:
+        try:
+            return json_response(read(request))
+        except OSError as error:
+            raise Refusal(409, f"The folder cannot be read ({error.strerror}). Check its permissions.") from error
+
+    return answer
+
+
+class _Site:
+    def __init__(self, folder: Path, serving: bool) -> None:
+        self._folder, self._serving = folder, serving
+        self._view = functools.lru_cache(_LOGS_IN_MEMORY)(RunView)
+
+    def _is_single(self) -> bool:
+        return self._serving or any(own_file(self._folder, name) for name in (manifest.NAME, EXPORT))
+
+    def find(self, request: Request) -> Path:
+        name = request.query_params.get("run", "")
+        if self._is_single():
+            if name in ("", self._folder.name):
+                return self._folder
+        elif "\0" not in name:
+            path = self._folder / name
+            # A path that equals its real form has no link and no ".." in it.
+            is_inside = path.is_relative_to(self._folder) and Path(os.path.realpath(path)) == path
+            if is_inside and own_file(path, manifest.NAME):
+                return path
+        raise Refusal(404, "This folder has no such run. Choose one from the list.")
+
+    def runs(self, request: Request) -> dict[str, Any]:
+        single = self._is_single()
+        found = {} if single else {it.relative_to(self._folder).as_posix(): it for it in _runs_in(self._folder)}
+        runs = [{"name": name, **it} for name, path in found.items() if (it := _outline_if_readable(path))]
+        return {"folder": self._folder.name, "single": single, "serving": self._serving, "runs": runs}
+
+    def progress(self, request: Request) -> dict[str, Any]:
+        asked = request.query_params
+        try:
+            first, last = float(asked.get("first", -math.inf)), float(asked.get("last", math.inf))
+        except ValueError:
+            raise Refusal(400, "`first` and `last` are steps. Give numbers.") from None
+        return self._view(self.find(request)).progress(
+            asked.get("stage"), first=first, last=last, hurry="hurry" in asked
+        )
+
+    def details(self, request: Request) -> dict[str, Any]:
+        return self._view(self.find(request)).details()
+
+
+def _runs_in(folder: Path) -> Iterator[Path]:
+    for parent, inner, _ in os.walk(folder):  # which follows no link
+        path = Path(parent)
+        if is_run := own_file(path, manifest.NAME):
+            yield path
+        is_last = is_run or len(path.relative_to(folder).parts) >= _DEEPEST
+        inner[:] = [] if is_last else sorted(it for it in inner if not it.startswith("."))
+
+
+def _outline_if_readable(run: Path) -> dict[str, Any] | None:
+    try:
+        return outline(run)
+    except OSError:  # one run that is being deleted must not take the list with it
+        return None
