@@ -1,7 +1,9 @@
 """The operations that one program ran on one device, from the planes of a `jax.profiler.ProfileData`."""
 
 import bisect
+import math
 import re
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
@@ -42,11 +44,32 @@ def _on_a_cpu(plane: Any, program: Program) -> Iterator[Event]:
             elif event.name.startswith("end: ") and "_c" in details:
                 ends[details["_c"]] = event.start_ns / 1e9
     first = min((device for _, _, device in begun), default=0)
-    for event, link, device in begun:
-        # An operation that is shared out among threads outlasts its event. Whichever thread ends it leaves a mark,
-        # whose `_c` (consumer) is the event's `_p` (producer).
-        if device == first:
-            yield event._replace(end=max(event.end, ends.get(link, 0)))
+    # An operation that is shared out among threads outlasts its event. Whichever thread ends it leaves a mark,
+    # whose `_c` (consumer) is the event's `_p` (producer).
+    marked = sorted((event, ends.get(link, 0)) for event, link, device in begun if device == first)
+    limits = _latest_ends([event for event, _ in marked], program)
+    for (event, mark), limit in zip(marked, limits, strict=True):
+        yield event._replace(end=max(event.end, min(mark, limit)))
+
+
+def _latest_ends(events: list[Event], program: Program) -> Iterator[float]:
+    """A thread may run what follows an operation before it marks its end, so a mark can be far too late.
+
+    An operation is over once anything that reads its result has started, or the next round of its loop.
+    """
+    starts: dict[str, list[float]] = defaultdict(list)
+    rounds: dict[tuple[str | None, int], float] = {}
+    for event in events:
+        rounds.setdefault((program.computation(event.operation), len(starts[event.operation])), event.start)
+        starts[event.operation].append(event.start)
+    readers = {operation: program.waiting_for(operation, starts) for operation in starts}
+    for event in events:
+        number = bisect.bisect_right(starts[event.operation], event.start)
+        limit = rounds.get((program.computation(event.operation), number), math.inf)
+        for later in (starts[reader] for reader in readers[event.operation]):
+            if (place := bisect.bisect_right(later, event.start)) < len(later):
+                limit = min(limit, later[place])
+        yield limit
 
 
 def _on_a_gpu(plane: Any, program: Program) -> Iterator[Event]:

@@ -24,7 +24,9 @@ _STRUCTURE = re.compile(
 
 def phase_of(operation: str) -> Phase:
     """For example, `jit(step)/transpose(jvp(block_0))/jit(_run_block)/mlp/mul` is block_0/mlp, backward."""
-    path = operation.partition(";")[0]  # XLA joins the names of operations that it merges
+    path = operation.partition(";")[0]  # XLA joins the names of operations that it merges: a;b or shared/(a:b)
+    if "/(" in path:
+        path = path.replace("/(", "/", 1).partition(":")[0]
     root = _FUNCTION.match(path)
     if root is None:  # an argument, or a fragment that has lost its direction
         return UNATTRIBUTED

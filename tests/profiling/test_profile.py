@@ -5,7 +5,7 @@ import pytest
 
 import ssmjax
 from ssmjax.runs.folder import RunFolder
-from tests.support import DATA, SMALL_GPT, SMALL_SSM, flags
+from tests.support import DATA, SMALL, SMALL_GPT, SMALL_SSM, flags
 
 
 def both_ways(*names):
@@ -34,7 +34,8 @@ def test_each_block_has_its_own_phases(cli, corpus, tmp_path):
 
 
 def test_loops_of_micro_batches_and_of_blocks_keep_their_phases(corpus):
-    settings = SMALL_SSM | {"model.depth": 2, "accumulation": 2, "rematerialize": True, "optimizer.name": "adam"}
+    settings = SMALL_SSM | {"model.depth": 2, "model.ngrams": 0, "optimizer.name": "adam"}
+    settings |= {"accumulation": 2, "rematerialize": True}
     profile = ssmjax.profile("ssm-tiny", data=corpus, steps=2, settings=settings)["stages"]["pretrain"]
     assert phases(profile) >= both_ways("blocks/mixer", "blocks/scan", "blocks/mlp", "logits")
 
@@ -43,7 +44,8 @@ def test_a_claimed_run_without_its_data_gains_a_profile_and_nothing_else(cli, tm
     run = shutil.copytree(DATA / "run_format_1" / "dlm", tmp_path / "run")
     with RunFolder(run).claim():
         before = contents(run)
-        printed = cli("profile", run, "--stage", "latent", "--steps", 2, "--set", f"data.paths={tmp_path / 'moved'}")
+        settings = flags({"data.paths": tmp_path / "moved", "optimizer.name": "adam"})
+        printed = cli("profile", run, "--stage", "latent", "--steps", 2, *settings)
         after = contents(run)
     assert "random tokens" in printed.err
     assert all(word in printed.out for word in ("latent/scan", "optimizer", "One step of"))
@@ -58,7 +60,7 @@ def test_a_claimed_run_without_its_data_gains_a_profile_and_nothing_else(cli, tm
 def test_an_imported_run_borrows_a_recipes_stages(tmp_path):
     files = DATA / "nx" / "scalar_valve"
     run = ssmjax.import_nx(manifold=files / "phase1.bin", base=files / "phase2.bin", out=tmp_path / "run")
-    result = ssmjax.profile(run, stages=["base"], steps=1)
+    result = ssmjax.profile(run, stages=["base"], steps=1, settings=SMALL | {"optimizer.name": "adam"})
     assert json.loads((run / "profile.json").read_text()) == result
     assert phases(result["stages"]["base"]) >= both_ways("base/inputs", "base/scan", "logits", "loss")
 

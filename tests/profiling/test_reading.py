@@ -32,7 +32,9 @@ ENTRY %main (x: f32[2]) -> f32[2] {
   %fusion.1 = f32[2]{0} fusion(%x), kind=kLoop, calls=%fused
   %while.1 = f32[2]{0} while(%x), condition=%test, body=%body, metadata={op_name="jit(step)/jvp(scan)/while"}
   %call.1 = f32[2]{0} call(%x), to_apply=%small, metadata={op_name="jit(step)/jvp(scan)/while"}
-  ROOT %add.1 = f32[2]{0} add(%x, %x), metadata={op_name="jit(step)/optimizer/add"}
+  %all-reduce.1 = f32[2]{0} all-reduce(%x), metadata={op_name="jit(step)/(transpose(jvp(a))/mul:jvp(b)/add)"}
+  %bitcast.1 = f32[2]{0} bitcast(%dot.1)
+  ROOT %add.1 = f32[2]{0} add(%bitcast.1, %while.1), metadata={op_name="jit(step)/optimizer/add"}
 }
 """)
 
@@ -58,6 +60,7 @@ def plane(name, lines):
         ("jit(step)/transpose(jvp(base))/checkpoint/rematted_computation/inputs/mul", "base/inputs", "backward"),
         ("jit(step)/while/body/closed_call/jvp(scan)/while/jit(step)/jvp(scan)/while/body/add", "scan", "forward"),
         ("jit(step)/while/body/optimizer/newton_schulz/transpose", "optimizer/newton_schulz", "optimizer"),
+        ("jit(step)/(transpose(jvp(logits))/dot_general:jvp(loss)/reduce_sum)", "logits", "backward"),
         ("jit(step)/transpose(jvp(jit(_where)))/select_n", "other", "backward"),
         ("jit(step)/while/body/add", "unattributed", "unattributed"),
         ("state.params['head']", "unattributed", "unattributed"),
@@ -80,6 +83,17 @@ def test_a_cpu_counts_each_operation_of_the_step_once_and_to_its_end():
     second += [operation("add.1", 0, 9, device_ordinal=1)]
     events = read_events([plane("/host:CPU", {"one": first, "two": second})], PROGRAM)
     assert events == [(1, 2, "copy.2"), (3, 4, "call.1"), (4, 9, "dot.1")]
+
+
+@pytest.mark.parametrize(("late", "following"), [("dot.1", "add.1"), ("copy.2", "add.1"), ("copy.2", "copy.2")])
+def test_a_late_mark_does_not_stretch_an_operation_past_what_waited_for_it(late, following):
+    line = [operation(late, 0, 1, _p=7), operation("copy.1", 2, 3), operation(following, 4, 5)]
+    line += [event(f"end: {late}", 9, 9, _c=7)]
+    assert read_events([plane("/host:CPU", {"one": line})], PROGRAM)[0] == (0, 4, late)
+
+
+def test_an_exchange_between_devices_is_a_phase_of_its_own():
+    assert PROGRAM.phase("all-reduce.1") == ("communication", "backward")
 
 
 def test_a_gpu_counts_the_kernels_of_its_streams():
