@@ -95,7 +95,8 @@ class SSM(LanguageModel):
         x, ngrams = self._embed(params["embedding"], tokens.T, state["ngrams"], timeline, noise)
         recompute = self.rematerialize and len(x) > 1  # decoding should not copy the weights for every token
         x, blocks = run_stack(Block(self), params, x, state["blocks"], timeline, noise, recompute)
-        return rms_norm(x).swapaxes(0, 1), {"ngrams": ngrams, "blocks": blocks}
+        with jax.named_scope("logits"):
+            return rms_norm(x).swapaxes(0, 1), {"ngrams": ngrams, "blocks": blocks}
 
     @jax.named_scope("logits")
     def logits(self, params: Params, features: Float[Array, "*rows width"]) -> Float[Array, "*rows vocab"]:

@@ -107,9 +107,9 @@ class Duties:
         self._trace = None
         try:
             found = recording.finish(len(lines), *(sum(it[key] for it in lines) for key in ("seconds", "data_seconds")))
+            save_profile(self._run.folder, self._stage.settings.name, lines[0]["step"], found)
         except RunError as error:
-            return self._run.reporter.warn(f"{error} Training goes on without a profile.")
-        save_profile(self._run.folder, self._stage.settings.name, lines[0]["step"], found)
+            self._run.reporter.warn(f"{error} Training goes on without a profile.")
 
     def _evaluate(self, state: TrainState) -> Line:
         scores = self._score(state, self._run.held_out, self._run.reporter)

@@ -101,7 +101,8 @@ def _accumulate(gradient: Callable, params: Params, pieces: Any) -> tuple[Params
 
     def add(total: Params, piece: Any) -> tuple[Params, tuple[Terms, State]]:
         gradients, (terms, carried) = gradient(params, *piece)
-        return optax.tree.add_scale(total, terms["loss"].weight, gradients), (terms, carried)
+        with jax.named_scope("optimizer"):
+            return optax.tree.add_scale(total, terms["loss"].weight, gradients), (terms, carried)
 
     total, (terms, carried) = jax.lax.scan(add, optax.tree.zeros_like(params), pieces)
     weights = {name: jnp.maximum(term.weight.sum(), 1) for name, term in terms.items()}
