@@ -26,7 +26,7 @@ def add_marker(run: Path, stage: Any, step: Any, label: Any) -> list[dict[str, A
     marker = {"id": uuid.uuid4().hex, "stage": stage, "step": step, "label": label}
     if not is_step(marker) or isinstance(step, bool) or len(stage) > LONGEST_LABEL:
         raise UserError("A marker has no valid place. Give it a stage's name and a whole step from 0 up.")
-    if not (isinstance(label, str) and 0 < len(label.strip()) and len(label) <= LONGEST_LABEL):
+    if not (isinstance(label, str) and len(label.strip()) > 0 and len(label) <= LONGEST_LABEL):
         raise UserError(f"A marker's label is missing or too long. Give it 1 to {LONGEST_LABEL} characters.")
     with _WRITING:
         markers = read_markers(run)

@@ -3,14 +3,18 @@
 import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass
-from operator import attrgetter, itemgetter
+from operator import itemgetter
 from typing import Any, BinaryIO
 
 import msgspec
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 
 _BLOCK_BYTES = 1 << 20
-_SKIM_STRIDE = 64
+_SKIM_STRIDE = 256
+_LOSS_KEY = b',"loss":'
+_LONGEST_NUMBER = 24
+_BYTES_OF_AN_EVALUATION = 48  # fewer than it adds to a line
 _MOST_STEPS = 2**53  # what a float64 counts exactly
 
 
@@ -23,13 +27,7 @@ class Rows:
     baselines: dict[str, Any]
 
 
-class _Skimmed(msgspec.Struct, gc=False):
-    loss: float | None = None
-    gradient_norm: float | None = None
-    val_loss: float | None = None
-
-
-_WHOLE, _SKIMMED = msgspec.json.Decoder(), msgspec.json.Decoder(_Skimmed)
+_WHOLE, _NUMBERS = msgspec.json.Decoder(), msgspec.json.Decoder(list[float | None])
 _UNREADABLE = (ValueError, msgspec.DecodeError, RecursionError)
 
 
@@ -54,17 +52,19 @@ def parse(block: bytes) -> tuple[list[Rows], int]:
 
 
 def skim(block: bytes) -> tuple[list[Rows], int]:
-    """Like `parse` and faster: every loss, gradient norm and evaluation, but the rest from only some lines."""
-    try:
-        skimmed = _SKIMMED.decode_lines(block)
-    except _UNREADABLE:
+    """Like `parse` and several times faster: every loss, but the other numbers from only some lines.
+
+    The fastest JSON parsers take a second for a million lines. But in training's lines the loss comes straight after
+    the stage and the step, so it can be cut out of all of them at once. Any other block is parsed.
+    """
+    text = np.frombuffer(block, np.uint8)
+    starts = np.append(0, np.flatnonzero(text == ord("\n")) + 1)
+    lengths = np.diff(starts)
+    if (losses := _cut_out_losses(text, starts[:-1] + block.find(_LOSS_KEY))) is None:
         return parse(block)
-    starts = np.append(0, np.flatnonzero(np.frombuffer(block, np.uint8) == ord("\n")) + 1)
-    count = len(skimmed)
-    if not count or len(starts) != count + 1:
-        return parse(block)
-    evaluated = (index for index, it in enumerate(skimmed) if it.val_loss is not None)
-    chosen = sorted({*range(0, count, _SKIM_STRIDE), count - 1, *evaluated})
+    count = len(losses)
+    evaluated = np.flatnonzero(lengths > np.median(lengths) + _BYTES_OF_AN_EVALUATION).tolist()
+    chosen = sorted({*range(0, count, _SKIM_STRIDE), count - 1, int(losses.argmax()), *evaluated})
     found, damaged = parse(b"".join(block[starts[index] : starts[index + 1]] for index in chosen))
     if damaged or len(found) != 1:
         return parse(block)
@@ -74,10 +74,25 @@ def skim(block: bytes) -> tuple[list[Rows], int]:
     for name, values in rows.columns.items():
         rows.columns[name] = np.full(count, np.nan)
         rows.columns[name][chosen] = values
-    rows.columns["step"] = steps
-    for name in ("loss", "gradient_norm"):
-        rows.columns[name] = np.fromiter(map(attrgetter(name), skimmed), float, count)
+    rows.columns |= {"step": steps, "loss": losses}
     return [rows], 0
+
+
+def _cut_out_losses(text: np.ndarray, places: np.ndarray) -> np.ndarray | None:
+    """The number after the key at each place, or None unless the key is at every one."""
+    width = len(_LOSS_KEY) + _LONGEST_NUMBER + 1
+    if places[0] < 0 or places[-1] + width > len(text):
+        return None
+    keys, numbers = np.hsplit(sliding_window_view(text, width)[places], [len(_LOSS_KEY)])
+    if keys.tobytes() != _LOSS_KEY * len(places):
+        return None
+    # Each number with its comma, end to end, is the inside of a JSON list.
+    listed = numbers[np.arange(numbers.shape[1]) <= (numbers == ord(",")).argmax(axis=1)[:, None]].tobytes()
+    try:
+        losses = _NUMBERS.decode(b"[" + listed[:-1] + b"]")
+    except _UNREADABLE:
+        return None
+    return np.fromiter(losses, float, len(losses)) if len(losses) == len(places) else None
 
 
 def is_step(line: Any) -> bool:

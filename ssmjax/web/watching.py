@@ -1,15 +1,16 @@
 """The dashboard: a page, and the JSON that it polls. It reads run folders and never starts JAX."""
 
+import asyncio
 import functools
 import math
 import os
-from collections.abc import Callable, Iterator
+import zlib
+from collections.abc import Awaitable, Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from starlette.concurrency import run_in_threadpool
 from starlette.requests import Request
-from starlette.responses import FileResponse, Response
+from starlette.responses import Response
 from starlette.routing import Route
 
 from ssmjax.errors import UserError
@@ -42,20 +43,29 @@ def dashboard(folder: str | Path, *, host: str = "127.0.0.1", port: int = 8080) 
 def dashboard_routes(folder: Path, serving: bool = False) -> list[Route]:
     """With `serving`, the folder is the one run whose model answers at /v1/completions."""
     site = _Site(Path(os.path.realpath(folder)), serving)
-    files = {it.name: it for it in STATIC.iterdir() if it.suffix in _TYPES} | {"plotly.js": plotly_script()}
+    paths = {it.name: it for it in STATIC.iterdir() if it.suffix in _TYPES} | {"plotly.js": plotly_script()}
+    # From memory: a file sent in pieces would wait for the interpreter's lock at each, while a log is being parsed.
+    files = {name: path.read_bytes() for name, path in paths.items()}
+    tags = {name: f'"{zlib.crc32(content)}"' for name, content in files.items()}
+    # Named at once, or the browser would discover them one level of imports at a time.
+    modules = ", ".join(f"<static/{it.name}>; rel=modulepreload" for it in STATIC.glob("*.js"))
 
-    def static(request: Request) -> Response:
-        if not (path := files.get(request.path_params.get("name", "index.html"))):
+    async def static(request: Request) -> Response:
+        if (name := request.path_params.get("name", "index.html")) not in files:
             raise Refusal(404, "There is no such file.")
-        headers = {"Content-Security-Policy": _PAGE_POLICY, "Cache-Control": "no-cache"}
-        return FileResponse(path, headers=headers, media_type=_TYPES[path.suffix])
+        headers = {"Content-Security-Policy": _PAGE_POLICY, "Cache-Control": "no-cache", "ETag": tags[name]}
+        if name == "index.html":
+            headers["Link"] = modules
+        if request.headers.get("if-none-match") == tags[name]:
+            return Response(None, 304, headers)
+        return Response(files[name], 200, headers, _TYPES[paths[name].suffix])
 
     async def mark(request: Request) -> Response:
         run, body = site.find(request), await read_json(request)
         if request.method == "DELETE":
-            return json_response(await run_in_threadpool(markers.remove_marker, run, body.get("id")))
+            return json_response(await asyncio.to_thread(markers.remove_marker, run, body.get("id")))
         place = (body.get(name) for name in ("stage", "step", "label"))
-        return json_response(await run_in_threadpool(markers.add_marker, run, *place))
+        return json_response(await asyncio.to_thread(markers.add_marker, run, *place))
 
     return [
         Route("/", static),
@@ -67,10 +77,10 @@ def dashboard_routes(folder: Path, serving: bool = False) -> list[Route]:
     ]
 
 
-def _answering(read: Callable[[Request], Any]) -> Callable[[Request], Response]:
-    def answer(request: Request) -> Response:
+def _answering(read: Callable[[Request], Any]) -> Callable[[Request], Awaitable[Response]]:
+    async def answer(request: Request) -> Response:
         try:
-            return json_response(read(request))
+            return await asyncio.to_thread(lambda: json_response(read(request)))
         except OSError as error:
             raise Refusal(409, f"The folder cannot be read ({error.strerror}). Check its permissions.") from error
 

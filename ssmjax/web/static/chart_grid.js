@@ -57,8 +57,8 @@ export class ChartGrid {
     if (!this.#data) return;
     for (const [index, chart] of this.#charts.entries()) {
       await chart.plot.draw(() => this.#describe(chart));
-      // The first row is painted without waiting for the rest.
-      if (index === 1) await new Promise((resolve) => setTimeout(resolve));
+      // The first chart is painted without waiting for the rest.
+      if (index === 0 && !document.hidden) await new Promise((resolve) => requestAnimationFrame(() => setTimeout(resolve)));
     }
     this.node.dataset.drawn = "";
   }
@@ -75,7 +75,7 @@ export class ChartGrid {
       hovermode: "x unified",
       hoverdistance: -1,
       xaxis: { hoverformat: ",d", minexponent: 3, range, autorange: !range },
-      yaxis: { type, hoverformat: ".5~g", ...chart.yaxis?.() },
+      yaxis: { type, hoverformat: ".5~g", ...chart.yaxis?.(traces) },
       shapes: markers.map(markerLine),
       annotations: chart.kind === ".wide" ? markers.map((it, index) => markerLabel(it, index, (first + last) / 2)) : [],
     };

@@ -4,7 +4,7 @@ import { ChartGrid } from "./chart_grid.js";
 import { mapped, smoothed } from "./curves.js";
 import { element, fill, table } from "./dom.js";
 import { flatten } from "./format.js";
-import { loadPlotly, seriesColour } from "./plot.js";
+import { seriesColour } from "./plot.js";
 import { source } from "./source.js";
 import { dots, line, noisy } from "./traces.js";
 
@@ -56,7 +56,6 @@ export class Comparison {
   async show(runs) {
     this.node.hidden = runs.length === 0;
     if (this.node.hidden) return false;
-    loadPlotly();
     const stage = this.#offerStages(runs);
     const [first, last] = this.#charts.range ?? [];
     const curves = await Promise.all(

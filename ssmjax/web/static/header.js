@@ -47,7 +47,7 @@ export function notices({ reason, damaged_lines: damaged, skimmed }) {
   const texts = [
     reason,
     damaged > 0 && `${whole(damaged)} damaged ${damaged > 1 ? "lines of the log are" : "line of the log is"} left out.`,
-    skimmed && "Every loss and gradient norm is drawn. The rest is from a sample of steps while the whole log is read.",
+    skimmed && "Every step's loss is drawn. The rest is from a sample of steps while the whole log is read.",
   ];
   return texts.filter(Boolean).map((text) => element("p.notice", [text]));
 }

@@ -2,6 +2,7 @@
 
 import { element, fill, showTips } from "./dom.js";
 import { listPage } from "./list_page.js";
+import { loadPlotly } from "./plot.js";
 import { runPage } from "./run_page.js";
 import { showTrouble, source } from "./source.js";
 
@@ -39,6 +40,7 @@ function show(site) {
   document.title = `${run ?? site.folder} · ssmjax`;
   const page = run == null ? listPage(leaving.signal) : runPage(site.single ? "" : run, run, site, leaving.signal);
   document.querySelector("main").replaceChildren(page);
+  loadPlotly(); // after the page has asked for its data
 }
 
 followTheme();

@@ -5,8 +5,9 @@ import { whole } from "./format.js";
 import { report, source } from "./source.js";
 
 export class Markers {
-  node = element("div.row");
+  #chips = element("div.row");
   #problem = element("span.bad", { role: "alert" });
+  node = element("div.row", this.#chips, this.#problem);
   #form;
   #run;
   #onChange;
@@ -24,8 +25,7 @@ export class Markers {
       const remove = !report && element("button.quiet", { onclick, "data-id": id, "aria-label": `Remove ${label}` }, "×");
       return element("span.marker", element("span.muted", `${whole(step)} `), element("span", label), remove);
     });
-    fill(this.node, chips);
-    this.node.append(this.#problem);
+    fill(this.#chips, chips);
     this.node.hidden = chips.length === 0;
   }
 

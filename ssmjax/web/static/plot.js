@@ -32,13 +32,13 @@ export function seriesColour(index) {
 }
 
 function themed({ xaxis, yaxis, ...layout }) {
-  const axis = { gridcolor: colour("grid"), zeroline: false, exponentformat: "SI", minexponent: 4 };
+  const axis = { gridcolor: colour("grid"), zeroline: false, exponentformat: "SI", minexponent: 4, ticklabelstandoff: 4 };
   return {
     paper_bgcolor: colour("card"),
     plot_bgcolor: colour("card"),
     font: { color: colour("muted"), size: 11, family: getComputedStyle(document.body).fontFamily },
-    hoverlabel: { bgcolor: colour("card"), bordercolor: colour("line"), font: { color: colour("text") }, namelength: 40 },
-    margin: { l: 48, r: 12, t: 12, b: 24 },
+    hoverlabel: { bgcolor: colour("card"), bordercolor: colour("line"), font: { color: colour("text") }, namelength: -1 },
+    margin: { l: 52, r: 16, t: 12, b: 26 },
     showlegend: false,
     xaxis: { ...axis, spikethickness: -1, spikecolor: colour("muted"), ...xaxis },
     yaxis: { ...axis, ...yaxis },

@@ -34,7 +34,7 @@ function baselineTraces({ series, baselines }) {
   return all.flatMap(({ term, name, value }, index) => {
     const label = all.filter((it) => it.name === name).length > 1 ? `${name} (${term})` : name;
     const level = { x: series[term].mean.x, y: series[term].mean.x.map(() => value) };
-    return line(label, level, seriesColour(7 - index % 5), { dash: "dot", width: 1.2 });
+    return line(label, level, seriesColour(7 - (index % 6)), { dash: "dot", width: 1.2 });
   });
 }
 
@@ -92,7 +92,10 @@ export const RUN_CHARTS = [
     title: "Perplexity",
     tip: "e to the power of the cross-entropy: among how many equally likely tokens the model is choosing.",
     absent: "Not measured: no term of this stage is known to be a cross-entropy.",
-    yaxis: () => ({ type: "log", dtick: "D2", minorloglabels: "complete" }),
+    yaxis: (traces) => {
+      const values = traces.flatMap((trace) => trace.y);
+      return Math.max(...values) > 10 * Math.min(...values) ? { type: "log" } : {};
+    },
     traces: perplexity,
   },
   {

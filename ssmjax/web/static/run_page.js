@@ -5,7 +5,6 @@ import { element, fill } from "./dom.js";
 import { stageFigures } from "./figures.js";
 import { heading, notices, stageButtons } from "./header.js";
 import { Markers } from "./markers.js";
-import { loadPlotly } from "./plot.js";
 import { ProfilePanel } from "./profile.js";
 import { promptBox } from "./prompt.js";
 import { RUN_CHARTS } from "./run_charts.js";
@@ -81,10 +80,8 @@ export function runPage(run, name, { serving }, signal) {
 
   async function refresh() {
     const [first, last] = charts.range ?? [];
-    const asking = source.progress({ run, stage: chosenStage, first, last, hurry: progress ? null : "" });
-    loadPlotly();
     const shownStage = progress?.stage;
-    progress = await asking;
+    progress = await source.progress({ run, stage: chosenStage, first, last, hurry: progress ? null : "" });
     if (charts.range && progress.stage !== shownStage) charts.reset();
     await showProgress();
     await showDetails();

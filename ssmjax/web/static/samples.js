@@ -3,6 +3,8 @@
 import { element, fill } from "./dom.js";
 import { whole } from "./format.js";
 
+const MOST_SHOWN = 10; // checkpoints, from the chosen one back
+
 export class SamplePanel {
   #choice = element("select", { "aria-label": "Checkpoint", onchange: () => this.#showChosen() });
   #texts = element("div.stack.scroll", { id: "samples" });
@@ -14,13 +16,18 @@ export class SamplePanel {
     const kept = this.#choice.selectedIndex > 0 && this.#choice.value;
     this.#places = Map.groupBy(samples, ({ stage, step }) => `${stage}, step ${whole(step)}`);
     fill(this.#choice, [...this.#places.keys()].reverse().map((place) => element("option", { value: place }, place)));
-    if (this.#places.has(kept)) this.#choice.value = kept;
+    this.#choice.value = this.#places.has(kept) ? kept : [...this.#places.keys()].at(-1);
     this.#choice.parentNode.hidden = samples.length === 0;
     this.#showChosen();
   }
 
   #showChosen() {
-    const texts = this.#places.get(this.#choice.value)?.map(({ prompt, text }) => element("pre.sample", element("b", [prompt]), text));
-    fill(this.#texts, texts ?? element("span.muted", "No samples yet. The setting samples.every_steps takes them during training."));
+    const shown = [...this.#places].reverse().slice(this.#choice.selectedIndex).slice(0, MOST_SHOWN);
+    const texts = shown.map(([place, samples], index) => [
+      index > 0 && element("small.muted", place),
+      samples.map(({ prompt, text }) => element("pre.sample", element("b", [prompt]), [text])),
+    ]);
+    const absent = "No samples yet. The setting samples.every_steps takes them during training.";
+    fill(this.#texts, texts.length ? texts : element("span.muted", absent));
   }
 }

@@ -14,7 +14,9 @@ const KINDS = [
 ];
 const MOST_LABELS = 200;
 
-const visible = (text) => JSON.stringify(text).slice(1, -1).replace(/\\(["\\])/g, "$1").replaceAll(" ", "␣");
+// A token that is only part of a character has no text of its own.
+const visible = (text) => (text.includes("\ufffd") ? "" : spelt(text));
+const spelt = (text) => JSON.stringify(text).slice(1, -1).replace(/\\(["\\])/g, "$1").replaceAll(" ", "␣");
 
 function describe({ ids, labels, x, y }) {
   const groups = Map.groupBy(ids.keys(), (index) => KINDS.findIndex(([, pattern]) => pattern.test(labels[index])));

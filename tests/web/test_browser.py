@@ -1,0 +1,223 @@
+"""The page in headless Chromium. Every test also fails on a console error or a request to anywhere else."""
+
+import json
+import shutil
+import signal
+
+import pytest
+
+import ssmjax
+from ssmjax.runs import markers
+from tests import support
+from tests.web.runs import HOSTILE, lines, write_run
+
+pytestmark = pytest.mark.browser
+
+
+@pytest.fixture(scope="module")
+def browser():
+    from playwright.sync_api import sync_playwright
+
+    program = shutil.which("chromium") or shutil.which("chromium-browser")
+    assert program, "These tests need Chromium on PATH."
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(
+            executable_path=program, args=["--disable-gpu", "--disable-background-networking"]
+        )
+
+
+@pytest.fixture
+def serving():
+    """Keeps a server until the page has closed."""
+    servers = []
+    yield lambda server: servers.append(server) or server.url
+    for server in servers:
+        server.close()
+
+
+@pytest.fixture
+def visit(browser, serving):
+    page, errors, requests, own = browser.new_page(viewport={"width": 1300, "height": 900}), [], [], ["data:"]
+    page.set_default_timeout(90_000)
+    page.on("console", lambda message: message.type == "error" and errors.append(message.text))
+    page.on("pageerror", lambda error: errors.append(str(error)))
+    page.on("request", lambda request: requests.append(request.url))
+
+    def open_page(place):
+        own.append(serving(place) + "/" if isinstance(place, ssmjax.Server) else place.as_uri())
+        page.goto(own[-1])
+        return page
+
+    yield open_page
+    trouble = page.locator("#trouble").all_text_contents()
+    page.close()
+    assert errors == []
+    assert not any(trouble)
+    assert [url for url in requests if not url.startswith(tuple(own))] == []
+
+
+def chart(page, title):
+    plot = page.locator(f'[data-chart="{title}"] .js-plotly-plot')
+    plot.scroll_into_view_if_needed()
+    return plot
+
+
+def traces(page, title):
+    return chart(page, title).evaluate("plot => plot.data.map(({name, x, y}) => ({name, x, y}))")
+
+
+def until(page, condition):
+    for _ in range(900):
+        if condition():
+            return
+        page.wait_for_timeout(100)
+    raise TimeoutError
+
+
+def figure(page, name):
+    return page.locator(f'[data-figure="{name}"] b').inner_text()
+
+
+def test_it_follows_a_real_run_from_before_its_start_to_its_stop(visit, tmp_path, corpus):
+    page = visit(ssmjax.dashboard(tmp_path, port=0))
+    page.get_by_text("There are no runs here yet").wait_for()
+    settings = support.flags(support.SMALL_SSM | {"samples.tokens": 8, "samples.every_steps": 200})
+    run = tmp_path / "live"
+    process = support.start(
+        "train", "ssm-tiny", "--data", corpus, "--out", run, "--steps", 10**7, "--profile", *settings
+    )
+    try:
+        page.get_by_role("link", name="live").click()
+        first = traces(page, "Loss")[0]["x"][-1]
+        until(page, lambda: traces(page, "Loss")[0]["x"][-1] > max(first, 200))
+        assert page.locator("header .state").inner_text() == "running"
+        assert "ETA" in page.locator("header").inner_text()
+        process.send_signal(signal.SIGTERM)
+        process.communicate(timeout=120)
+    finally:
+        process.kill()
+    page.locator("header [data-state=stopped]").wait_for()
+    *_, last = ssmjax.read_metrics(run)
+    until(page, lambda: traces(page, "Loss")[0]["x"][-1] == last["step"])
+    assert float(figure(page, "Loss")) == pytest.approx(last["loss"], rel=6e-3)
+    shares = json.loads((run / "profile.json").read_text())["stages"]["pretrain"]["shares"]
+    assert float(figure(page, "Backward").rstrip("%")) == pytest.approx(100 * shares["backward"], abs=0.051)
+    assert {"forward", "backward"} <= {it["name"] for it in traces(page, "One step's timeline")}
+    sample = json.loads((run / "samples.jsonl").read_text().splitlines()[-1])
+    until(page, lambda: page.get_by_label("Checkpoint").input_value() == f"pretrain, step {sample['step']:,}")
+    assert page.locator("#samples pre").first.text_content() == sample["prompt"] + sample["text"]
+
+
+def test_a_clicked_marker_outlives_the_server_and_reaches_the_report(visit, tmp_path):
+    page = visit(ssmjax.dashboard(write_run(tmp_path, lines(range(1, 101))), port=0))
+    page.locator("[data-drawn]").wait_for()
+    chart(page, "Loss").click()
+    page.get_by_label("Label").fill("rate halved")
+    page.get_by_role("button", name="Add marker").click()
+    page.locator(".marker").wait_for()
+    (marker,) = markers.read_markers(tmp_path)
+    assert 40 < marker["step"] < 60
+    for place in (ssmjax.report(tmp_path).path, ssmjax.dashboard(tmp_path, port=0)):
+        visit(place).locator("[data-chart=Loss] .annotation-text", has_text="rate halved").wait_for()
+        assert chart(page, "Gradient norm").evaluate("plot => plot.layout.shapes.map(it => it.x0)") == [marker["step"]]
+    page.get_by_label("Remove rate halved").click()
+    page.locator(".marker").wait_for(state="detached")
+    assert markers.read_markers(tmp_path) == []
+
+
+def test_zooming_one_chart_zooms_all_and_fetches_every_step(visit, tmp_path):
+    page = visit(ssmjax.dashboard(write_run(tmp_path, lines(range(1, 5001))), port=0))
+    page.locator("[data-drawn]").wait_for()
+    box = chart(page, "Loss").bounding_box()
+    page.mouse.move(box["x"] + 300, box["y"] + 100)
+    page.mouse.down()
+    page.mouse.move(box["x"] + 360, box["y"] + 100, steps=4)
+    page.mouse.up()
+
+    def has_every_step():
+        steps = traces(page, "Gradient norm")[0]["x"]
+        return steps[0] > 1000 and len(steps) == steps[-1] - steps[0] + 1
+
+    until(page, has_every_step)
+    page.wait_for_timeout(500)  # or the drag would count as a first click
+    chart(page, "Loss").dblclick(delay=30)
+    until(page, lambda: traces(page, "Loss")[0]["x"][0] == 1)
+    assert page.locator(".popover").count() == 0
+
+
+def test_two_runs_are_overlaid_with_the_settings_that_differ(visit, tmp_path):
+    for name, loss in [("narrow", 3.0), ("wide", 2.0), ("other", 1.0)]:
+        write_run(tmp_path / name, lines(range(1, 21), loss=loss), seed=0, width=name)
+    page = visit(ssmjax.dashboard(tmp_path, port=0))
+    page.get_by_label("Compare narrow").check()
+    page.get_by_label("Compare wide").check()
+    for _ in range(2):
+        until(page, lambda: {it["name"]: it["y"][-1] for it in traces(page, "Loss")} == {"narrow": 3, "wide": 2})
+        until(page, lambda: page.locator(".differences td").all_inner_texts() == ["width", "narrow", "wide"])
+        page.reload()
+
+
+@pytest.mark.parametrize("folder", ["run_format_1/ssm", "export_format_1/ssm"])
+def test_the_prompt_box_streams_the_model_s_completion(visit, folder):
+    import httpx
+
+    server = ssmjax.serve(support.DATA / folder, port=0)
+    asked = {"model": "ssm", "prompt": "a", "max_tokens": 30, "temperature": 0}
+    expected = (
+        "a" + httpx.post(f"{server.url}/v1/completions", json=asked, trust_env=False).json()["choices"][0]["text"]
+    )
+    page = visit(server)
+    page.locator("[data-table=Architecture] td").first.wait_for()
+    for label, value in {"Prompt": "a", "Tokens": "30", "Temperature": "0", "Tokens/s": "15"}.items():
+        page.get_by_label(label, exact=True).fill(value)
+    page.locator("#completion").evaluate("""output => {
+        window.seen = new Set();
+        new MutationObserver(() => seen.add(output.textContent)).observe(output, {subtree: true, characterData: true});
+    }""")
+    page.get_by_role("button", name="Complete", exact=True).click()
+    page.locator("#outcome", has_text="30 tokens").wait_for()
+    assert page.locator("#completion").text_content() == expected
+    assert page.evaluate("seen.size") > 2
+
+
+def test_what_was_not_measured_says_so_and_figures_explain_themselves(visit, tmp_path):
+    page = visit(ssmjax.dashboard(write_run(tmp_path, lines([1, 2]) + lines([3], loss=None)), port=0))
+    page.get_by_text("ssmjax profile RUN").wait_for()
+    assert {figure(page, name) for name in ("MFU", "Validation loss", "Peak memory", "Forward")} == {"not measured"}
+    assert figure(page, "Loss") == "not finite"
+    assert [(it["name"], it["x"]) for it in traces(page, "Loss")] == [("training", [1, 2]), ("not finite", [3])]
+    for title in ("Validation gap", "Peak memory (MB)", "Clipping"):
+        assert "Not measured" in page.locator(f'[data-chart="{title}"]').inner_text()
+    page.locator("[data-figure=MFU]").hover()
+    assert "peak_tflops" in page.locator("#tip").inner_text()
+
+
+def test_html_stays_text(visit, tmp_path):
+    name = "<img src=x onerror=window.broken=1><b>"
+    log = lines(range(1, 9), HOSTILE, **{HOSTILE: 1.0, "baselines": {HOSTILE: {"<b>base</b>": 2.0}}})
+    run = write_run(tmp_path / name, log, stage=HOSTILE, note=HOSTILE)
+    (run / "samples.jsonl").write_text(lines([1], HOSTILE, prompt=HOSTILE, text=HOSTILE))
+    markers.add_marker(run, HOSTILE, 4, "<a href='/'>x</a><b>&lt;</b>")
+    page = visit(ssmjax.dashboard(tmp_path, port=0))
+    page.get_by_label(f"Compare {name}").check()
+    chart(page, "Loss").hover()
+    assert name in page.locator("[data-chart=Loss] .hoverlayer .legend").text_content()
+    page.get_by_role("link", name=name).click()
+    for place in (None, ssmjax.report(run).path):
+        if place:
+            visit(place)
+        assert page.locator("#samples pre").text_content() == HOSTILE * 2
+        assert page.locator("h1").text_content() == name
+        assert HOSTILE in page.locator("[data-table=Settings] td").all_text_contents()
+        assert page.locator("[data-chart=Loss] .annotation-text").text_content() == "<a href='/'>x</a><b>&lt;</b>"
+        assert page.locator("main img, main a").count() == 0
+        assert page.evaluate("window.broken") is None
+
+
+def test_a_report_works_inside_a_notebook_s_frame(visit, tmp_path):
+    report = ssmjax.report(support.DATA / "run_format_1" / "dlm", out=tmp_path / "report.html")
+    (tmp_path / "notebook.html").write_text(f'<meta charset="utf-8">{report._repr_html_()}', "utf-8")
+    frame = visit(tmp_path / "notebook.html").frame_locator("iframe")
+    frame.locator(".stage").first.click()
+    frame.get_by_role("button", name="denoised_token").wait_for()
+    frame.locator('[data-chart="Two principal components"] .textpoint').first.wait_for(state="attached")
