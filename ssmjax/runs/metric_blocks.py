@@ -111,8 +111,8 @@ def _decode(line: bytes) -> Any:
 def _rows(stage: str, lines: list[dict[str, Any]]) -> Rows:
     names = dict.fromkeys([*lines[0], *sorted(set().union(*lines))])
     columns = {name: _numbers([it.get(name) for it in lines]) for name in names if name not in ("stage", "baselines")}
-    baselines = next((it["baselines"] for it in reversed(lines) if isinstance(it.get("baselines"), dict)), {})
-    return Rows(stage, columns, baselines)
+    baselines = [it["baselines"] for it in lines if isinstance(it.get("baselines"), dict)]
+    return Rows(stage, columns, baselines[-1] if baselines else {})
 
 
 def _numbers(values: list[Any]) -> np.ndarray:

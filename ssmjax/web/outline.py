@@ -1,5 +1,6 @@
 """What a run is and how far it has come, from its small files and the end of its log."""
 
+import statistics
 import time
 from pathlib import Path
 from typing import Any
@@ -46,6 +47,8 @@ def outline(run: Path) -> dict[str, Any]:
         stored = {"state": _guess_state(stages, max(touched)) if touched else "exported"}
     snapshot = newest_snapshot(run)
     totals = mapping(read_object(run, f"{snapshot}/progress.json").get("stages")) if snapshot else {}
+    recent = [it.get("tokens_per_second") for it in lines if it["stage"] == last["stage"]]
+    rates = [it for it in recent if isinstance(it, int | float)]
     unreadable = is_run and not settings
     return {
         "state": stored["state"],
@@ -57,7 +60,8 @@ def outline(run: Path) -> dict[str, Any]:
         "parameters": stored.get("parameters", described.get("parameters")),
         "stages": stages,
         "snapshot": snapshot,
-        "last": {name: last.get(name) for name in ("stage", "step", "loss", "tokens_per_second")},
+        "last": {name: last.get(name) for name in ("stage", "step", "loss")},
+        "tokens_per_second": statistics.median(rates) if rates else None,
         "best_val_loss": mapping(totals.get(last.get("stage", ""))).get("best_val_loss"),
     }
 

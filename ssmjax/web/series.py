@@ -7,7 +7,7 @@ import numpy as np
 
 from ssmjax.runs.metric_log import StageLog
 
-_UNCHARTED = ("step", "tokens", "tokens_seen", "lr_factor")
+_UNCHARTED = ("step", "tokens_seen", "lr_factor")
 
 
 def chart_series(log: StageLog, buckets: int, first: float = -math.inf, last: float = math.inf) -> dict[str, Any]:

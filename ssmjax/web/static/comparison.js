@@ -1,7 +1,7 @@
 // Several runs on the same charts, and the settings in which they differ.
 
 import { ChartGrid } from "./chart_grid.js";
-import { mapped, smoothed } from "./curves.js";
+import { mapped, smoothed, throughput } from "./curves.js";
 import { element, fill, table } from "./dom.js";
 import { flatten } from "./format.js";
 import { seriesColour } from "./plot.js";
@@ -24,7 +24,8 @@ const CHARTS = [
   overlay("Learning rate", "The rate that each step's update used.",
     (name, series, colour) => line(name, series.learning_rate, colour), { yaxis: () => ({ rangemode: "tozero", exponentformat: "e" }) }),
   overlay("Gradient norm", "The norm of all trained gradients, before clipping.", trend("gradient_norm"), { followsScale: true }),
-  overlay("Throughput (tokens/s)", "Tokens a second in each step.", trend("tokens_per_second"), fromZero),
+  overlay("Throughput (tokens/s)", "Tokens over the smoothed step time.",
+    (name, series, colour, smoothing) => line(name, throughput(series, smoothing), colour), fromZero),
   overlay("Step time (ms)", "The smoothed wall time of a step.",
     (name, series, colour, smoothing) => line(name, mapped(smoothed(series.seconds?.mean, smoothing), (y) => 1000 * y), colour), fromZero),
 ];

@@ -10,8 +10,10 @@ export function smoothed(curve, smoothing) {
   if (!curve) return undefined;
   const { x, y } = curve;
   const reach = Math.ceil(x.length * 0.15 * smoothing ** 2);
+  const spacing = (x.at(-1) - x[0]) / (x.length - 1) || 1;
   const fits = x.map((centre, index) => {
-    const around = Math.max(1, reach);
+    // A loss falls too steeply at first for a wide fit, so none reaches further than a third of the way back to step 0.
+    const around = Math.max(1, Math.min(reach, Math.floor(centre / spacing / 3)));
     let [total, sumX, sumY, sumXX, sumXY, lowest, highest] = [0, 0, 0, 0, 0, Infinity, -Infinity];
     for (let other = Math.max(0, index - around); other <= Math.min(x.length - 1, index + around); other++) {
       const weight = 1 - Math.abs(other - index) / (around + 1);
@@ -30,6 +32,10 @@ export function smoothed(curve, smoothing) {
   });
   return { x, y: fits.map((it) => it.height), slope: fits.map((it) => it.slope) };
 }
+
+/** From the smoothed time, because a mean of rates would be ruled by the fastest steps. */
+export const throughput = ({ tokens, seconds }, smoothing) =>
+  tokens && mapped(smoothed(seconds?.mean, smoothing), (time, step) => heightAt(tokens.mean, step) / time);
 
 export function heightAt({ x, y }, step) {
   const next = x.findIndex((it) => it >= step);

@@ -21,7 +21,7 @@ const COLUMNS = [
   ["Step", (run) => run.last.step, whole],
   ["Loss", (run) => run.last.loss, precise],
   ["Best validation", (run) => run.best_val_loss, precise],
-  ["Tokens/s", (run) => run.last.tokens_per_second, whole],
+  ["Tokens/s", (run) => run.tokens_per_second, whole],
   ["Parameters", (run) => run.parameters, compact],
   ["Updated", (run) => run.updated_at, (time) => age(Date.now() / 1000 - time)],
 ];

@@ -32,7 +32,7 @@ export function seriesColour(index) {
 }
 
 function themed({ xaxis, yaxis, ...layout }) {
-  const axis = { gridcolor: colour("grid"), zeroline: false, exponentformat: "SI", minexponent: 4, ticklabelstandoff: 4 };
+  const axis = { gridcolor: colour("grid"), zeroline: false, exponentformat: "SI", minexponent: 4, ticklabelstandoff: 4, minorloglabels: "complete" };
   return {
     paper_bgcolor: colour("card"),
     plot_bgcolor: colour("card"),

@@ -1,17 +1,17 @@
 // What each chart of a run shows. `traces` gets the stage's progress and the smoothing, from 0 to 1.
 
-import { heightAt, mapped, smoothed } from "./curves.js";
+import { heightAt, mapped, smoothed, throughput } from "./curves.js";
 import { colour, seriesColour } from "./plot.js";
 import { dots, line, noisy } from "./traces.js";
 
-const PAUSES = ["compile", "evaluation", "sample", "save"];
 const NOT_TERMS = new Set([
   ...["loss", "gradient_norm", "clipped", "skipped", "learning_rate", "seconds", "tokens_per_second", "mfu"],
-  ...["peak_memory_bytes", "data_seconds", ...PAUSES.map((name) => `${name}_seconds`)],
+  ...["peak_memory_bytes", "tokens"],
 ]);
 const NO_VALIDATION = "Not measured: no step in view was evaluated.";
 
-const termsOf = (series) => Object.keys(series).filter((name) => !NOT_TERMS.has(name) && !name.startsWith("val_"));
+const termsOf = (series) => Object.keys(series).filter((name) => !NOT_TERMS.has(name) && !/^val_|_seconds$/.test(name));
+const pausesOf = (series) => Object.keys(series).filter((name) => name.endsWith("_seconds") && name !== "data_seconds");
 const scaled = (series, factor) =>
   series && { ...mapped(series, (y) => y * factor), mean: mapped(series.mean, (y) => y * factor) };
 
@@ -135,9 +135,9 @@ export const RUN_CHARTS = [
   },
   {
     title: "Throughput (tokens/s)",
-    tip: "Tokens a second in each step, without compilation, evaluation, sampling or saving.",
+    tip: "Tokens over the smoothed step time, without compilation, evaluation, sampling or saving.",
     yaxis: () => ({ rangemode: "tozero" }),
-    traces: ({ series }, smoothing) => noisy("tokens/s", series.tokens_per_second, seriesColour(2), smoothing),
+    traces: ({ series }, smoothing) => line("tokens/s", throughput(series, smoothing), seriesColour(2)),
   },
   {
     title: "Step time (ms)",
@@ -154,7 +154,7 @@ export const RUN_CHARTS = [
     tip: "How long compilation, evaluation, sampling and saving held training up.",
     yaxis: () => ({ rangemode: "tozero" }),
     traces: ({ series }) =>
-      PAUSES.flatMap((name, index) => dots(name, series[`${name}_seconds`], seriesColour(index), "markers")),
+      pausesOf(series).flatMap((name, index) => dots(name.replace(/_seconds$/, ""), series[name], seriesColour(index), "markers")),
   },
   {
     title: "Peak memory (MB)",

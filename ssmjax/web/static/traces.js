@@ -9,7 +9,7 @@ export function line(name, curve, color, { width = 1.8, dash, ...more } = {}) {
 }
 
 export const dots = (name, curve, color, mode = "lines+markers") =>
-  line(name, curve, color, { mode: curve?.x.length > 60 && mode !== "markers" ? "lines" : mode, width: 1.5 });
+  line(name, curve, color, { mode, width: 1.5, marker: { color, size: curve?.x.length > 40 ? 2.5 : 6 } });
 
 export const faint = (name, curve, color) => line(name, curve, color, { width: 1, opacity: 0.3, hoverinfo: "skip" });
 
