@@ -1,10 +1,14 @@
 // Numbers as text. Each gives null for what was not measured, so that it can never pass for zero.
 
 const measured = (write) => (value) => (Number.isFinite(value) ? write(value) : null);
-const compactly = new Intl.NumberFormat("en", { notation: "compact", maximumSignificantDigits: 3 });
 
-export const whole = measured((value) => Math.round(value).toLocaleString("en"));
-export const compact = measured((value) => compactly.format(value));
+// Without Intl, whose first use holds the page up for 50 ms.
+export const whole = measured((value) => String(Math.round(value)).replace(/\B(?=(\d{3})+$)/g, ","));
+export const compact = measured((value) => {
+  const rounded = Number(value.toPrecision(3));
+  const thousands = [1e3, 1e6, 1e9, 1e12].filter((it) => rounded >= it).length;
+  return `${rounded / 1000 ** thousands}${["", "K", "M", "B", "T"][thousands]}`;
+});
 export const percent = measured((value) => `${(100 * value).toFixed(1)}%`);
 export const milliseconds = measured((value) => (value < 1 ? (1000 * value).toPrecision(3) : whole(1000 * value)));
 export const bytes = measured((value) => (value < 1e9 ? `${whole(value / 1e6)} MB` : `${(value / 1e9).toFixed(2)} GB`));
