@@ -9,6 +9,7 @@ from typer import Argument, Option
 import ssmjax
 from ssmjax.cli import options, printing
 from ssmjax.cli.progress import terminal_reporter
+from ssmjax.errors import UserError
 from ssmjax.reporting import Reporter
 
 commands = typer.Typer()
@@ -55,7 +56,7 @@ def train(
         "seed": seed,
         "precision": precision,
     }
-    flags |= _watching(host, port, profile)
+    flags |= _watching(serve, host, port, profile)
     with terminal_reporter() as reporter:
         _start(device, distributed, (coordinator, processes, process_id), reporter)
         summary = ssmjax.train(
@@ -93,7 +94,7 @@ def resume(
     process_id: options.ProcessId = None,
 ) -> int:
     """Go on with a run. Give --data only if its files have moved."""
-    settings = options.gather(assignments, {"steps": steps, "memory": memory} | _watching(host, port, profile))
+    settings = options.gather(assignments, {"steps": steps, "memory": memory} | _watching(serve, host, port, profile))
     with terminal_reporter() as reporter:
         _start(device, distributed, (coordinator, processes, process_id), reporter)
         summary = ssmjax.resume(
@@ -108,7 +109,9 @@ def resume(
     return _close(summary)
 
 
-def _watching(host: str | None, port: int | None, profile: bool) -> dict[str, Any]:
+def _watching(serve: bool, host: str | None, port: int | None, profile: bool) -> dict[str, Any]:
+    if not serve and (host, port) != (None, None):
+        raise UserError("--host and --port say where to serve. Add --serve.")
     return {"serve.host": host, "serve.port": port, "profile.at_step": _FIRST_STEADY_STEP if profile else None}
 
 

@@ -14,7 +14,7 @@ from ssmjax.arrays import Params, State
 from ssmjax.models.contract import LanguageModel
 
 # Prompts are padded to one of these lengths, which bounds both compilations and memory.
-_PROMPT_LENGTHS = (16, 128, 512)
+PROMPT_LENGTHS = (16, 128, 512)
 
 
 class Filter(NamedTuple):
@@ -24,14 +24,13 @@ class Filter(NamedTuple):
     top_p: ArrayLike
 
 
-def read_prompts(model: LanguageModel, params: Params, prompts: Sequence[np.ndarray]) -> State:
+def read_prompts(model: LanguageModel, params: Params, prompts: Sequence[np.ndarray], state: State = None) -> State:
     """The state after each prompt, on the device. The prompts may differ in length, and be empty."""
     model.check_window(max(map(len, prompts)))
-    state = None
-    for start in range(0, max(map(len, prompts)), _PROMPT_LENGTHS[-1]):
-        pieces = [prompt[start : start + _PROMPT_LENGTHS[-1]] for prompt in prompts]
+    for start in range(0, max(map(len, prompts)), PROMPT_LENGTHS[-1]):
+        pieces = [prompt[start : start + PROMPT_LENGTHS[-1]] for prompt in prompts]
         lengths = np.array([len(piece) for piece in pieces], np.int32)
-        padded = next(length for length in _PROMPT_LENGTHS if length >= lengths.max())
+        padded = next(length for length in PROMPT_LENGTHS if length >= lengths.max())
         tokens = np.stack([np.pad(piece, (0, padded - len(piece))) for piece in pieces]).astype(np.int32)
         state = _read(model, params, tokens, lengths, state)
     return jax.device_put(jax.tree.map(np.array, model.initial_state(len(prompts)))) if state is None else state
@@ -74,7 +73,8 @@ def _likeliest(weights: Float[Array, "batch vocab"], limits: Filter) -> Bool[Arr
     kept = jnp.arange(weights.shape[-1]) < top_k
     ranked = jnp.where(kept, jnp.take_along_axis(weights, order, axis=-1), 0)
     running = jnp.cumsum(ranked, axis=-1)
-    kept &= (running - ranked < top_p * running[:, -1:]) | (top_p >= 1)
+    before = running - ranked
+    kept &= (before < top_p * running[:, -1:]) | (before == 0) | (top_p >= 1)
     return jnp.put_along_axis(kept, order, kept, axis=-1, inplace=False)
 
 

@@ -21,6 +21,7 @@ BATCHES = (1, 8, 32)
 MOST_WAITING = 64
 _SECONDS_AHEAD = 0.5  # how far a paced row is decoded ahead of its reader, beyond the wait for a training step
 _SECONDS_A_CALL = 0.1  # a slow model draws fewer tokens at a time, so that streams flow and newcomers get in
+_LONGEST_REST = 2.0  # seconds, however long the call before it took
 
 
 class Piece(NamedTuple):
@@ -68,7 +69,8 @@ class Engine:
         self.tokens, self.seconds = 0, 0.0  # generated, and spent with a job open
         self._model, self._reporter, self._share = model, reporter, share
         self._decoder = Decoder(model, tokenizer, BATCHES)
-        self._jobs: list[Job] = []  # the first have the slots
+        self._jobs: list[Job] = []  # oldest first, each until its caller cancels it
+        self._turn: list[Job] = []  # those being worked on
         self._changed, self._closed = threading.Condition(), False
         self._credit = 0.0  # seconds that it may still decode for
         self._waited = self._spent = 0.0  # lately: for the weights, and on one call
@@ -83,9 +85,12 @@ class Engine:
         decoder, random = Decoder(self._model, self.tokenizer, BATCHES), np.random.default_rng(0)
         prompt = np.full(2, self.tokenizer.start_token)
         rows = [Row(self.tokenizer, prompt, Sampling(), random) for _ in range(max(batches))]
-        with self.weights.borrow() as params:
-            for size in [*batches, *reversed(batches)]:
-                decoder.advance(params, rows[:size], 1)
+        try:
+            with self.weights.borrow() as params:
+                for size in [*batches, *reversed(batches)]:
+                    decoder.advance(params, rows[:size], 1)
+        except Exception as error:  # smaller batches may still fit, and training must go on
+            self._reporter.warn(f"Decoding failed: {error}")
 
     def submit(self, jobs: Sequence[Job]) -> None:
         with self._changed:
@@ -95,6 +100,7 @@ class Engine:
             self._changed.notify()
 
     def cancel(self, jobs: Sequence[Job]) -> None:
+        """Every job needs this in the end, finished or not."""
         with self._changed:
             for job in jobs:
                 job.cancelled = True
@@ -111,68 +117,74 @@ class Engine:
         counted, was_open = time.monotonic(), False
         while True:
             with self._changed:
-                now = time.monotonic()
+                now, self._jobs = time.monotonic(), [job for job in self._jobs if not job.cancelled]
                 self.seconds += (now - counted) * was_open
                 # Unused time is saved for only about as long as a step keeps decoding waiting.
-                self._credit = min(self._credit + self._share * (now - counted), self._share * (0.25 + self._waited))
-                counted, was_open = now, bool(self._seated())
+                credit = self._credit / self._share + now - counted
+                self._credit = self._share * min(max(credit, -_LONGEST_REST), 0.25 + self._waited)
+                counted, was_open = now, bool(self._jobs)
                 if self._closed:
                     return
-                if (rest := max(self._slack(), -self._credit / self._share)) > 0:
-                    self._changed.wait(min(rest, 60))
+                if (rest := max(min(self._slack().values(), default=60), -self._credit / self._share)) > 0:
+                    self._changed.wait(rest)
                     continue
             try:
                 self._take_turn()
             except Exception as error:  # whatever went wrong, training and later requests go on
                 self._reporter.warn(f"Decoding failed: {error}")
                 self._decoder = Decoder(self._model, self.tokenizer, BATCHES)
-                self._fail(self._seated(), error)
+                self._fail(self._turn or self._jobs[:], error)
 
-    def _seated(self) -> list[Job]:
-        with self._changed:
-            self._jobs = [job for job in self._jobs if not job.cancelled]
-            return self._jobs[: BATCHES[-1]]
-
-    def _slack(self) -> float:
-        """Seconds until some row needs more tokens."""
+    def _slack(self) -> dict[Job, float]:
+        """For each job with more to come, the seconds until it needs some."""
         now, ahead = time.monotonic(), _SECONDS_AHEAD + 2 * self._waited
-        due = (
-            it.started + it.row.text.tokens / it.pace - ahead if it.pace and it.started else now
-            for it in self._seated()
-        )
-        return min(due, default=math.inf) - now
+        return {
+            job: job.started + job.row.text.tokens / job.pace - ahead - now if job.pace and job.started else 0
+            for job in self._jobs[:]
+            if not (job.cancelled or (job.started and job.row.text.finished))
+        }
 
     def _take_turn(self) -> None:
-        asked = time.monotonic()
+        asked, self._turn = time.monotonic(), []
         with self.weights.borrow() as params:
             self._waited = max(time.monotonic() - asked, 0.9 * self._waited)
-            while self._credit >= 0 and not self._closed and self._slack() <= 0 and (jobs := self._seated()):
+            while self._credit >= 0 and not self._closed and min((slack := self._slack()).values(), default=1) <= 0:
                 started = time.monotonic()
-                self._advance(params, jobs)
+                # Paced rows that will soon be due come along, and so fall into step.
+                self._turn = [job for job in slack if slack[job] < _SECONDS_AHEAD][: BATCHES[-1]]
+                if ready := self._read(params, self._turn):
+                    self._advance(params, ready)
                 spent = time.monotonic() - started
-                # A lone spike, such as a compilation, would silence the streams for many times its own length.
+                # A lone spike, such as a compilation, is forgiven.
                 self._credit -= min(spent, 2 * self._spent + _SECONDS_A_CALL)
                 self._spent = spent
 
+    def _read(self, params: Params, jobs: list[Job]) -> list[Job]:
+        """Those that can be decoded now. Prompts are read for a short while only, so they hold nothing up for long."""
+        until, ready = time.monotonic() + _SECONDS_A_CALL, []
+        for job in jobs:
+            is_ready = job.started is not None
+            while not is_ready and time.monotonic() < until:
+                is_ready = self._decoder.read(params, job.row)
+            ready += [job] * is_ready
+        return ready
+
     def _advance(self, params: Params, jobs: list[Job]) -> None:
-        rows = [job.row for job in jobs]
-        self._decoder.seat(params, rows)
-        wanted = max(math.ceil(job.pace * _SECONDS_AHEAD) if job.pace else TOKENS_A_CALL for job in jobs)
+        wanted = min(math.ceil(job.pace * _SECONDS_AHEAD) if job.pace else TOKENS_A_CALL for job in jobs)
         started = time.monotonic()
-        drawn = self._decoder.advance(params, rows, min(wanted, self._tokens_a_call))
+        drawn = self._decoder.advance(params, [job.row for job in jobs], min(wanted, self._tokens_a_call))
         now = time.monotonic()
         self._tokens_a_call = max(1, int(len(drawn[0]) * _SECONDS_A_CALL / max(now - started, 1e-6)))
         for job, tokens in zip(jobs, drawn, strict=True):
             text = job.row.text
             pieces: list[Piece] = []
             job.started, before = job.started or now, text.tokens
-            for some in np.split(tokens, len(tokens)) if job.pace else [tokens]:
+            for some in np.split(tokens, max(1, len(tokens)) if job.pace else 1):
                 if not (pieces and text.finished):
                     shown = text.push(some)
                     finish = ("stop" if text.stopped else "length") if text.finished else None
                     pieces.append(Piece(shown, text.tokens, finish))
             self.tokens += text.tokens - before
-            job.cancelled |= text.finished
             job.deliver(pieces)
 
     def _fail(self, jobs: Sequence[Job], error: Exception) -> None:

@@ -3,16 +3,19 @@
 import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from weakref import WeakKeyDictionary
 
+import jax
 import numpy as np
 
 from ssmjax.arrays import Params, State
 from ssmjax.data.tokenizers import Tokenizer
-from ssmjax.inference.decoding import Filter, draw_tokens, put_row, read_prompts, take_rows
+from ssmjax.inference.decoding import PROMPT_LENGTHS, Filter, draw_tokens, put_row, read_prompts, take_rows
 from ssmjax.models.contract import LanguageModel
 from ssmjax.validation import Count, Natural, NonNegative, Share
 
 TOKENS_A_CALL = 32
+_HOTTEST = 1e30  # that a float32 holds
 
 
 @dataclass(frozen=True)
@@ -41,7 +44,7 @@ class Continuation:
 
     def push(self, tokens: np.ndarray) -> str:
         # One at a time where a stop string may come, so that the count ends with it.
-        pieces = np.split(tokens, len(tokens)) if self._stops else [tokens]
+        pieces = tokens[:, None] if self._stops else [tokens]
         return "".join(self._push(piece) for piece in pieces if not self.finished)
 
     def _push(self, tokens: np.ndarray) -> str:
@@ -79,19 +82,21 @@ class Decoder:
         self._model, self._known, self._sizes = model, tokenizer.vocabulary_size, sizes
         self._limit = model.context_limit() or sys.maxsize
         self._places: dict[Row, int] = {}
+        # Rows outside the batch: each one's state, and how much of its window that holds.
+        self._parked: WeakKeyDictionary[Row, tuple[State, int]] = WeakKeyDictionary()
         self._size = 0
         self._state: State = None
 
     def advance(self, params: Params, rows: Sequence[Row], most: int = TOKENS_A_CALL) -> list[np.ndarray]:
         """The next tokens of each of `rows`: at least one, and at most `most`."""
-        self.seat(params, rows)
+        self._seat(params, rows)
         room = min(self._limit + 1 - len(row.window) for row in rows)
         count = min(most, TOKENS_A_CALL, room, max(row.text.remaining for row in rows))
         token, top_k = np.zeros(self._size, np.int32), np.full(self._size, self._known, np.int32)
         temperature, top_p = np.ones((2, self._size), np.float32)
         uniforms = np.zeros((TOKENS_A_CALL, self._size), np.float32)
         for row, place in self._places.items():
-            token[place], temperature[place] = row.window[-1], row.sampling.temperature
+            token[place], temperature[place] = row.window[-1], min(row.sampling.temperature, _HOTTEST)
             top_k[place], top_p[place] = min(row.sampling.top_k or self._known, self._known), row.sampling.top_p or 1
             uniforms[:count, place] = row.random.random(count, np.float32)
         limits = Filter(top_k, top_p) if (top_k < self._known).any() or (top_p < 1).any() else None
@@ -107,16 +112,30 @@ class Decoder:
                 del self._places[row], row.window[: -max(1, self._limit // 2)]
         return found
 
-    def seat(self, params: Params, rows: Sequence[Row]) -> None:
-        """Read what the state lacks of `rows`. Any other row loses its place."""
+    def read(self, params: Params, row: Row) -> bool:
+        """Read one more piece of what the row's state lacks. Returns whether that was all."""
+        if row in self._places:
+            return True
+        del row.window[: -self._limit]
+        state, done = self._parked.get(row, (None, 0))
+        piece = row.window[done:-1][: PROMPT_LENGTHS[-1]]
+        if piece or state is None:
+            state = jax.block_until_ready(read_prompts(self._model, params, [np.array(piece, np.int32)], state))
+            self._parked[row] = state, done + len(piece)
+        return done + len(piece) == len(row.window) - 1
+
+    def _seat(self, params: Params, rows: Sequence[Row]) -> None:
         places = {row: self._places[row] for row in rows if row in self._places}
+        for row in (row for row in self._places if row not in places and not row.text.finished):
+            self._parked[row] = take_rows(self._state, np.array([self._places[row]])), len(row.window) - 1
         size = next(size for size in self._sizes if size >= len(rows))
         if places and size != self._size:
             self._state = take_rows(self._state, np.resize(list(places.values()), size))
             places = {row: place for place, row in enumerate(places)}
         for row in (row for row in rows if row not in places):
-            del row.window[: -self._limit]
-            read = read_prompts(self._model, params, [np.array(row.window[:-1], np.int32)])
+            while not self.read(params, row):
+                pass
+            read, _ = self._parked.pop(row)
             place = min(set(range(size)) - set(places.values()))
             if places:
                 self._state = put_row(self._state, place, read)

@@ -51,6 +51,8 @@ class CompletionRequest:
             given["include_usage"] = given["stream_options"].get("include_usage") or False
         if isinstance(given.get("seed"), int):
             given["seed"] %= 2**32  # OpenAI's may be negative
+        if given.get("top_p") == 0:
+            given |= {"top_p": None, "top_k": 1}
         sampling = build(Sampling, _OPENAI_DEFAULTS | {name: given[name] for name in _SAMPLING if name in given})
         delivery = build(Delivery, {name: given[name] for name in Delivery.__dataclass_fields__ if name in given})
         prompts = given.get("prompt", "")

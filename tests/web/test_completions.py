@@ -116,6 +116,29 @@ def test_a_paced_stream_comes_a_token_at_a_time_and_never_early(client, trained)
     assert time.monotonic() - started >= 19 / 50
 
 
+@pytest.mark.parametrize("extreme", [{"top_p": 0}, {"top_p": 1e-60}, {"top_k": 1, "temperature": 1e3}])
+def test_the_narrowest_filters_keep_the_likeliest_token(server, trained, extreme):
+    assert post(server, {"prompt": "a", **extreme}).json()["choices"][0]["text"] == trained.sample(
+        "a", max_tokens=16, temperature=0
+    )
+
+
+def test_no_tokens_may_be_asked_for(server):
+    assert post(server, {"max_tokens": 0, "stop": "x"}).json()["usage"]["completion_tokens"] == 0
+    assert '"finish_reason": "length"' in post(server, {"max_tokens": 0, "stream": True, "tokens_per_second": 35}).text
+
+
+def test_slow_streams_neither_block_others_nor_run_ahead_and_hear_of_a_shutdown(run, monkeypatch):
+    submitted, submit = [], engines.Engine.submit
+    monkeypatch.setattr(engines.Engine, "submit", lambda self, jobs: (submit(self, jobs), submitted.append(jobs)))
+    slow = {"n": 32, "max_tokens": 500, "tokens_per_second": 1, "stream": True}
+    with ssmjax.serve(run, port=0) as server, httpx.stream("POST", f"{server.url}/v1/completions", json=slow) as stream:
+        assert post(server, {"prompt": "a" * 1100, "max_tokens": 600}).json()["usage"]["completion_tokens"] == 600
+        assert all(0 < job.row.text.tokens < 100 for job in submitted[0])
+        server.close()
+        assert "shutting down" in stream.read().decode().split("\n\n")[-3]
+
+
 def test_a_full_queue_is_refused_and_hanging_up_frees_it(server, monkeypatch):
     submitted, submit = [], engines.Engine.submit
     monkeypatch.setattr(engines.Engine, "submit", lambda self, jobs: (submit(self, jobs), submitted.append(jobs)))
@@ -144,7 +167,7 @@ def test_a_full_queue_is_refused_and_hanging_up_frees_it(server, monkeypatch):
         ({"prompt": {"a": 1}}, "must be text"),
         ({"prompt": ["a", None]}, "must be text"),
         ({"temperature": "hot"}, "temperature"),
-        ({"top_p": 0}, "top_p"),
+        ({"top_p": 2}, "top_p"),
         ({"max_tokens": -1}, "max_tokens"),
         ({"stream": True, "tokens_per_second": 0}, "at least 1"),
         ({"logprobs": 2}, "does not support logprobs"),

@@ -9,7 +9,10 @@ import pytest
 
 import ssmjax
 from ssmjax.cli.printing import print_summary
-from ssmjax.inference.sampling import Decoder
+from ssmjax.data.tokenizers import named_tokenizer
+from ssmjax.inference import engine as engines
+from ssmjax.inference.sampling import Decoder, Row, Sampling
+from ssmjax.models.ssm import SSM
 from tests.support import SMALL_DLM, SMALL_SSM, assert_same_run
 
 ASK = {"prompt": "the ", "max_tokens": 40, "temperature": 1, "seed": 0}
@@ -80,31 +83,30 @@ def test_a_stage_that_cannot_speak_says_so(corpus, tmp_path):
     assert (status["state"], status["stages"][1]["frozen"]) == ("completed", ["manifold"])
 
 
-def test_decoding_keeps_to_its_share(monkeypatch):
-    """On a clock that only decoding and resting advance."""
-    from ssmjax.data.tokenizers import named_tokenizer
-    from ssmjax.inference import engine as engines
-    from ssmjax.inference.sampling import Row, Sampling
-    from ssmjax.models.ssm import SSM
-
-    clock, finished = {"decoding": 0.0, "resting": 1.0}, threading.Event()
+def simulate(monkeypatch, calls, pace=None):
+    """Seconds of each rest, for a row whose tokens take `calls` seconds, on a clock that only those two advance."""
+    clock, rests, waiting, byte = [1.0], [], list(calls), named_tokenizer("byte")
 
     def advance(self, params, rows, most):
-        clock["decoding"] += 0.01
-        return [named_tokenizer("byte").encode("a")]
+        clock.append(waiting.pop(0))
+        engine._closed = not waiting
+        return [byte.encode("a")]
 
     def rest(seconds):
-        clock["resting"] += 0 if finished.is_set() else seconds + 1e-6
+        rests.append(seconds)
+        clock.append(seconds + 1e-6)
 
-    monkeypatch.setattr(engines, "time", type("Clock", (), {"monotonic": lambda: sum(clock.values())}))
+    monkeypatch.setattr(engines, "time", type("Clock", (), {"monotonic": lambda: sum(clock)}))
     monkeypatch.setattr(Decoder, "advance", advance)
-    monkeypatch.setattr(Decoder, "seat", lambda *_: None)
-    byte = named_tokenizer("byte")
+    monkeypatch.setattr(Decoder, "read", lambda *_: True)
     engine = engines.Engine(SSM(vocabulary_size=256), byte, engines.Weights({}), ssmjax.Reporter(), share=0.25)
     monkeypatch.setattr(engine._changed, "wait", rest)
-    row = Row(byte, "", Sampling(max_tokens=1000), None)
-    engine.submit(
-        [engines.Job(row, lambda pieces: pieces[-1].finish and (finished.set(), setattr(engine, "_closed", True)))]
-    )
+    engine.submit([engines.Job(Row(byte, "", Sampling(max_tokens=1000), None), lambda pieces: None, pace)])
     engine._run()
-    assert clock["decoding"] / (sum(clock.values()) - 1) == pytest.approx(0.25, abs=0.005)
+    return rests
+
+
+def test_decoding_keeps_to_its_share_and_a_pace_and_is_never_long_silent(monkeypatch):
+    assert 10 / (10 + sum(simulate(monkeypatch, [0.01] * 1000))) == pytest.approx(0.25, abs=0.005)
+    assert sum(simulate(monkeypatch, [0.0] * 350, pace=35)) == pytest.approx(10 - 0.5, abs=0.1)  # it stays ahead
+    assert max(simulate(monkeypatch, [5, 5, 5, 0.01])) <= 2
