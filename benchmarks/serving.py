@@ -42,7 +42,7 @@ async def throughput(url: str, clients: int, tokens: int, stream: bool, seconds:
     async def ask(n: int) -> None:
         while time.perf_counter() - started < seconds:
             options = {"stream": True, "stream_options": {"include_usage": True}} if stream else {}
-            reply = await client.completions.create(model="", prompt=" the" * n, max_tokens=tokens, seed=n, **options)
+            reply = await client.completions.create(model="", prompt="The king", max_tokens=tokens, seed=n, **options)
             chunks = [chunk async for chunk in reply] if stream else [reply]
             texts[n].add("".join(choice.text for chunk in chunks for choice in chunk.choices))
             counts.append(chunks[-1].usage.completion_tokens)
