@@ -23,7 +23,7 @@ def step_against_ceiling() -> None:
     plan = arrays.flatten(stage.model.plan())
     weights = arrays.count({name: it for name, it in plan.items() if it.hidden_matrix or name == "head.weight"})
     speed, peak = (
-        6 * weights * stage.tokens_a_step / seconds["step"],
+        6 * weights * stage.feed.counts(1, stage.layout)["tokens"] / seconds["step"],
         CEILING_OPERATIONS / seconds["ceiling"],
     )
     print(

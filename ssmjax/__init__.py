@@ -12,6 +12,7 @@ _HOMES = {
     "resume": "training.trainer",
     "Summary": "training.summary",
     "evaluate": "training.evaluator",
+    "decide": "training.decider",
     "prepare": "data.preparation",
     "compare": "training.comparison",
     "describe": "training.description",
@@ -39,6 +40,7 @@ _HOMES = {
     # For recurrences, objectives and models of your own.
     "Recurrence": "ops.recurrences",
     "Objective": "training.objectives.contract",
+    "ExampleObjective": "training.objectives.contract",
     "LanguageModel": "models.contract",
     "Parameter": "models.parameters",
     "mean": "ops.losses",

@@ -1,4 +1,4 @@
-"""`eval`, `compare`, `sample`, `info` and `recipes`."""
+"""`eval`, `compare`, `decide`, `sample`, `info` and `recipes`."""
 
 from typing import Annotated
 
@@ -51,6 +51,26 @@ def compare(
         ssmjax.use_device(device, reporter=reporter)
         rows = ssmjax.compare(runs, data=data or (), seq_len=seq_len, reporter=reporter)
     (printing.print_json if as_json else printing.print_comparison)(rows)
+
+
+@commands.command()
+def decide(
+    run: options.Run,
+    data: Annotated[list[str], Option(metavar="FILE", help="JSONL of a context, choices and perhaps an answer.")],
+    checkpoint: options.Checkpoint = "latest",
+    precision: options.Precision = None,
+    device: options.Device = None,
+    assignments: options.Assignments = None,
+) -> None:
+    """Choose among each row's continuations. With answers, the last line scores those choices."""
+    settings = options.gather(assignments)
+    with terminal_reporter() as reporter:
+        ssmjax.use_device(device, reporter=reporter)
+        result = ssmjax.decide(
+            run, data=data, checkpoint=checkpoint, precision=precision, settings=settings, reporter=reporter
+        )
+    for line in filter(None, [*result["rows"], result["summary"]]):
+        printing.print_json(line)
 
 
 @commands.command()

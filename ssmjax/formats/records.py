@@ -1,9 +1,10 @@
-"""One text field from each record of a JSON Lines, JSON or Parquet file, which is never loaded whole."""
+"""The records of a JSON Lines, JSON or Parquet file, which is never loaded whole."""
 
 import json
 import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
+from typing import Any, NamedTuple
 
 from ssmjax.errors import UserError
 from ssmjax.formats.streams import Listener
@@ -15,14 +16,38 @@ RECORD_CHARACTERS = 1 << 26
 _BETWEEN_RECORDS = re.compile(r"[\s,\[\]\ufeff\x1a]*")
 
 
-def read_json(path: Path, field: str, encoding: str, listener: Listener) -> Iterator[str]:
+class Place(NamedTuple):
+    path: Path
+    unit: str
+    number: int
+
+    def __str__(self) -> str:
+        return f"{self.path}, {self.unit} {self.number}"
+
+
+def read_records(
+    path: Path, is_parquet: bool, encoding: str, listener: Listener, field: str | None = None
+) -> Iterator[tuple[Place, dict[str, Any]]]:
+    """Each record, which must have `field` if one is named. Parquet then gives no other."""
+    if is_parquet:
+        yield from _parquet_rows(path, field, listener)
+        return
     for line, record in _json_values(path, decode_file(path, encoding, listener)):
-        place = f"{path}, line {line}"
+        place = Place(path, "line", line)
         if not isinstance(record, dict):
-            raise UserError(f'{place}: expected an object such as {{"{field}": "..."}}. Fix or remove it.')
-        if field not in record:
-            raise _missing_field(place, field, record)
-        yield _require_text(place, field, record[field])
+            example = field or "name"
+            raise UserError(f'{place}: expected an object such as {{"{example}": "..."}}. Fix or remove it.')
+        if field is not None and field not in record:
+            raise _missing_field(str(place), field, record)
+        yield place, record
+
+
+def read_json(path: Path, field: str, encoding: str, listener: Listener) -> Iterator[str]:
+    return (_text(*found, field) for found in read_records(path, False, encoding, listener, field))
+
+
+def read_parquet(path: Path, field: str, listener: Listener) -> Iterator[str]:
+    return (_text(*found, field) for found in _parquet_rows(path, field, listener))
 
 
 def _json_values(path: Path, texts: Iterator[str]) -> Iterator[tuple[int, object]]:
@@ -56,20 +81,19 @@ def _json_values(path: Path, texts: Iterator[str]) -> Iterator[tuple[int, object
             yield line, value
 
 
-def read_parquet(path: Path, field: str, listener: Listener) -> Iterator[str]:
+def _parquet_rows(path: Path, field: str | None, listener: Listener) -> Iterator[tuple[Place, dict[str, Any]]]:
     try:
         import pyarrow.parquet
     except ImportError:
         raise UserError(f"Reading {path} needs pyarrow. Run: pip install 'ssmjax[parquet]'") from None
     try:
         with pyarrow.parquet.ParquetFile(path, buffer_size=1 << 20, pre_buffer=False) as file:
-            if field not in file.schema_arrow.names:
+            if field is not None and field not in file.schema_arrow.names:
                 raise _missing_field(str(path), field, file.schema_arrow.names)
             row, size = 0, path.stat().st_size
-            for batch in file.iter_batches(batch_size=256, columns=[field]):
-                for value in batch.column(0).to_pylist():
-                    row += 1
-                    yield _require_text(f"{path}, row {row}", field, value)
+            for batch in file.iter_batches(batch_size=256, columns=None if field is None else [field]):
+                for record in batch.to_pylist():
+                    yield Place(path, "row", row := row + 1), record
                 listener.advance(size * len(batch) // file.metadata.num_rows)
     except (pyarrow.ArrowException, OSError, UnicodeDecodeError) as error:
         cause = " ".join(str(error).split()).rstrip(".")
@@ -81,8 +105,8 @@ def _missing_field(place: str, field: str, present: Iterable[str]) -> UserError:
     return UserError(f"{place}: no field {field!r} (it has {names}). Choose one with --set data.field=NAME.")
 
 
-def _require_text(place: str, field: str, value: object) -> str:
-    if isinstance(value, str):
+def _text(place: Place, record: dict[str, Any], field: str) -> str:
+    if isinstance(value := record[field], str):
         return value
     found = "null" if value is None else f"of type {type(value).__name__}"
     raise UserError(f"{place}: {field!r} is {found}, not text. Fix or remove the record, or use --set data.field=NAME.")

@@ -1,6 +1,7 @@
-"""Averages losses over held-out tokens, in consecutive windows that each start from a fresh state."""
+"""Averages losses over held-out batches. Those of a text are consecutive windows, each from a fresh state."""
 
 from collections.abc import Callable, Iterator
+from typing import NamedTuple
 
 import numpy as np
 
@@ -10,30 +11,45 @@ from ssmjax.ops.losses import Mean
 from ssmjax.reporting import Reporter
 
 
-def windows(tokens: np.ndarray, seq_len: int, rows: int) -> Iterator[Batch]:
-    """Every token but the first is a target exactly once. `mask` is false on the last batch's padding."""
-    offsets = np.arange(rows)[:, None] * seq_len + np.arange(seq_len + 1)
-    for start in range(0, len(tokens) - 1, rows * seq_len):
-        positions = start + offsets
-        chosen = tokens[np.minimum(positions, len(tokens) - 1)]
-        yield {"tokens": np.asarray(chosen, np.int32), "mask": positions < len(tokens)}
+class Batches(NamedTuple):
+    total: int
+    each: Iterator[Batch]
+
+
+def with_resets(batch: Batch, boundary: int | None) -> Batch:
+    """A document's end-of-text token is the first thing that a fresh state sees, as with an empty prompt."""
+    return batch if boundary is None else batch | {"resets": batch["tokens"] == boundary}
+
+
+def windows(tokens: np.ndarray, shape: tuple[int, int], shortest_row: int, boundary: int | None) -> Batches:
+    """Every token but the first is a target exactly once, in batches of at most `shape`: rows, and the window.
+
+    `mask` is false on the last batch's padding. There are none if a row would be shorter than `shortest_row`.
+    """
+    seq_len = min(shape[1], len(tokens) - 1)
+    if seq_len + 1 < max(2, shortest_row):
+        return Batches(0, iter(()))
+    rows = min(shape[0], -(-(len(tokens) - 1) // seq_len))
+    offsets, starts = (
+        np.arange(rows)[:, None] * seq_len + np.arange(seq_len + 1),
+        range(0, len(tokens) - 1, rows * seq_len),
+    )
+
+    def batch(start: int) -> Batch:
+        chosen = tokens[np.minimum(start + offsets, len(tokens) - 1)]
+        return with_resets({"tokens": np.asarray(chosen, np.int32), "mask": start + offsets < len(tokens)}, boundary)
+
+    return Batches(len(starts), map(batch, starts))
 
 
 def average(
-    score: Callable[[Batch, int], dict[str, Mean]],
-    tokens: np.ndarray,
-    seq_len: int,
-    rows: int,
-    reporter: Reporter,
+    score: Callable[[Batch, int], dict[str, Mean]], batches: Batches, reporter: Reporter
 ) -> dict[str, np.ndarray]:
     """The float64 mean of each term that `score(batch, batch number)` returns and that had anything to score."""
-    seq_len = min(seq_len, len(tokens) - 1)
-    needed = -(-(len(tokens) - 1) // seq_len)
-    rows = min(needed, rows)
     sums: dict[str, np.ndarray] = {}
     weights: dict[str, float] = {}
-    with reporter.task("evaluating", -(-needed // rows)) as advance:
-        for number, batch in enumerate(windows(tokens, seq_len, rows)):
+    with reporter.task("evaluating", batches.total) as advance:
+        for number, batch in zip(range(batches.total), batches.each, strict=False):
             for name, term in to_host(score(batch, number)).items():
                 sums[name] = sums.get(name, 0) + np.asarray(term.value, np.float64) * float(term.weight)
                 weights[name] = weights.get(name, 0) + float(term.weight)

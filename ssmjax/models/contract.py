@@ -4,12 +4,14 @@ from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from typing import ClassVar, Literal
 
+import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
 from ssmjax.arrays import Params, State
 from ssmjax.errors import UserError
 from ssmjax.models.parameters import Plan
+from ssmjax.ops.forks import Forest
 from ssmjax.ops.products import product
 from ssmjax.ops.scans import ScanName
 from ssmjax.validation import Count
@@ -53,6 +55,28 @@ class LanguageModel(ABC):
 
     @abstractmethod
     def logits(self, params: Params, features: Float[Array, "*rows width"]) -> Float[Array, "*rows vocab"]: ...
+
+    def forked_features(
+        self,
+        params: Params,
+        tokens: Int[Array, "batch time"],
+        resets: Bool[Array, "batch time"],
+        forks: Bool[Array, "batch time"],
+        *,
+        key: Array | None = None,
+    ) -> Float[Array, "batch time width"]:
+        """`features` of packed trees. A trunk begins at each reset, and a branch from that trunk's end at each fork.
+
+        This goes a token at a time, which is right for any model. Override it to be fast.
+        """
+
+        def step(state: State, now: tuple[Array, Array]) -> tuple[State, Array]:
+            own_key = None if key is None else jax.random.fold_in(key, now[0])
+            features, state = self.features(params, now[1][:, None], state, key=own_key)
+            return state, features[:, 0]
+
+        inputs = (jnp.arange(tokens.shape[1]), tokens.T)
+        return Forest(resets, forks).scan(step, self.initial_state(len(tokens)), inputs).swapaxes(0, 1)
 
     def language_parts(self) -> tuple[str, ...]:
         """The parts that predicting the next token needs."""

@@ -17,6 +17,7 @@ from ssmjax.models.attention import View, attend, look_back
 from ssmjax.models.contract import LanguageModel
 from ssmjax.models.layers import Layer, dropout, run_stack
 from ssmjax.models.parameters import Parameter, Plan, constant, normal, zeros
+from ssmjax.ops.forks import Forest
 from ssmjax.validation import BelowOne, Count, Natural, Positive
 
 Stream = Float[Array, "batch time width"]
@@ -94,6 +95,12 @@ class GPT(LanguageModel):
         positions, view, length = look_back(tokens.shape, state["length"], self.context, lengths, resets)
         x, blocks = self._read(params, tokens, positions, view, state["blocks"], key)
         return x, {"length": length, "blocks": blocks}
+
+    def forked_features(
+        self, params: Params, tokens: Array, resets: Array, forks: Array, *, key: Array | None = None
+    ) -> Float[Array, "batch time width"]:
+        ancestry = Forest(resets, forks).ancestry
+        return self._read(params, tokens, ancestry.sum(axis=-1) - 1, View(ancestry, None), [None] * self.depth, key)[0]
 
     def _read(
         self, params: Params, tokens: Array, positions: Array, view: View, caches: list, key: Array | None

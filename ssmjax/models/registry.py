@@ -21,6 +21,8 @@ _OF_THE_RUN = ("precision", "rematerialize", "scan")
 
 def build_model(settings: Settings, vocabulary_size: int) -> LanguageModel:
     """`vocabulary_size` is the tokenizer's. The settings may ask for more rows than that, as padding."""
+    if "name" not in settings.model:
+        raise UserError("This recipe has no model of its own. Give --init-from the run whose model it is to train.")
     for name in settings.model.keys() & _OF_THE_RUN:
         raise UserError(f"{name} is a setting of the run. Write {name} in place of model.{name}.")
     of_the_run = {

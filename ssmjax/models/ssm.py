@@ -15,7 +15,8 @@ from ssmjax.errors import UserError
 from ssmjax.models.contract import LanguageModel, last_frames
 from ssmjax.models.layers import Layer, dropout, rms_norm, run_stack, scramble, sigmoid
 from ssmjax.models.parameters import Parameter, Plan, constant, log_uniform, matrix, normal, zeros
-from ssmjax.ops.recurrences import find_recurrence
+from ssmjax.ops.forks import Forest
+from ssmjax.ops.recurrences import Recurrence, find_recurrence
 from ssmjax.validation import BelowOne, Count, Natural
 
 Frames = Float[Array, "time batch width"]
@@ -23,18 +24,29 @@ _MIXER_TAPS, _MLP_TAPS = 3, 2
 
 
 class Timeline(NamedTuple):
-    """Where each row ends, and where it forgets."""
+    """Where each row ends, where it forgets, and where it forks."""
 
     lengths: Int[Array, " batch"] | None
     keep: Bool[Array, "time batch 1"] | None
+    forest: Forest | None = None
 
     def last(self, before: Array, frames: Array) -> Array:
         return last_frames(before[None], frames, self.lengths)[0]
 
     def delay(self, before: Array, frames: Array) -> tuple[Array, Array]:
         """`frames` one step late, and the frame to hand to the next call as `before`."""
-        delayed = jnp.concatenate([before[None], frames[:-1]])
+        if self.forest is None:
+            delayed = jnp.concatenate([before[None], frames[:-1]])
+        else:
+            delayed = jnp.take_along_axis(frames, self.forest.parents.T[..., None], axis=0, mode="promise_in_bounds")
         return delayed if self.keep is None else delayed * self.keep, self.last(before, frames)
+
+    def recur(self, recurrence: Recurrence, initial: Array, decay: Array, drive: Array) -> Array:
+        if self.forest is not None:
+            return self.forest.recur(recurrence.cell, decay, drive)
+        return recurrence(
+            initial, decay, drive, None if self.keep is None else self.keep[..., None].astype(jnp.float32)
+        )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -91,6 +103,17 @@ class SSM(LanguageModel):
         key: Array | None = None,
     ) -> tuple[Float[Array, "batch time width"], State]:
         timeline = Timeline(lengths, None if resets is None else ~resets.T[..., None])
+        return self._read(params, tokens, state, timeline, key)
+
+    def forked_features(
+        self, params: Params, tokens: Array, resets: Array, forks: Array, *, key: Array | None = None
+    ) -> Float[Array, "batch time width"]:
+        timeline = Timeline(None, ~resets.T[..., None], Forest(resets, forks))
+        return self._read(params, tokens, self.initial_state(len(tokens)), timeline, key)[0]
+
+    def _read(
+        self, params: Params, tokens: Array, state: State, timeline: Timeline, key: Array | None
+    ) -> tuple[Array, State]:
         noise = None if key is None else jax.random.key_data(key)
         x, ngrams = self._embed(params["embedding"], tokens.T, state["ngrams"], timeline, noise)
         recompute = self.rematerialize and len(x) > 1  # decoding should not copy the weights for every token
@@ -142,8 +165,9 @@ class Block(Layer):
         with jax.named_scope("scan"):
             inputs = (state["recurrence"], decay, drive)
             initial, decay, drive = (it.reshape(*it.shape[:-1], model.heads, -1) for it in inputs)
-            keep = None if timeline.keep is None else timeline.keep[..., None].astype(jnp.float32)
-            states = find_recurrence(model.recurrence, model.scan)(initial, decay, drive, keep).reshape(x.shape)
+            states = timeline.recur(find_recurrence(model.recurrence, model.scan), initial, decay, drive).reshape(
+                x.shape
+            )
             onward["recurrence"] = timeline.last(state["recurrence"], states)
         with jax.named_scope("output"):
             x += dropout(dense("output", rms_norm(states) * gate * sigmoid(gate), gain=0), model.dropout, noise)

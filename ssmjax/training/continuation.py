@@ -10,6 +10,7 @@ from ssmjax.reporting import Reporter
 from ssmjax.runs.folder import RunFolder
 from ssmjax.runs.manifest import Manifest
 from ssmjax.runs.snapshots import Progress
+from ssmjax.training.objectives.contract import ExampleObjective
 from ssmjax.training.objectives.registry import build_objective
 from ssmjax.training.stage import Stage, trainable_parts
 
@@ -17,7 +18,7 @@ from ssmjax.training.stage import Stage, trainable_parts
 def adopt(settings: Settings, source: TrainedModel, changed: Collection[str]) -> Settings:
     """Take the model's sizes and the tokenizer from `source`. `changed` holds the keys that the user set."""
     theirs, ours = source._settings, settings.model
-    if ours["name"].rpartition(":")[2] != theirs.model["name"].rpartition(":")[2]:
+    if ours.get("name", theirs.model["name"]).rpartition(":")[2] != theirs.model["name"].rpartition(":")[2]:
         raise UserError(
             f"--init-from holds a {theirs.model['name']} model, but the recipe trains a {ours['name']} one. "
             "Choose a recipe for that model."
@@ -31,7 +32,12 @@ def adopt(settings: Settings, source: TrainedModel, changed: Collection[str]) ->
         elif f"model.{name}" in changed and str(value).lower() != str(model[name]).lower():
             raise UserError(f"--init-from fixes model.{name} at {model[name]}. Leave that setting out.")
     data = dataclasses.replace(settings.data, tokenizer=theirs.data.tokenizer)
-    return dataclasses.replace(settings, model=model, data=data)
+    # Examples need no window, but evaluating their run on text does.
+    stages = tuple(
+        dataclasses.replace(it, seq_len=source._window) if isinstance(build_objective(it), ExampleObjective) else it
+        for it in settings.stages
+    )
+    return dataclasses.replace(settings, model=model, data=data, stages=stages)
 
 
 def check_left_out(

@@ -35,11 +35,11 @@ def describe(
     else:
         chosen, trained = recipes.load_recipe(source, settings or {}), None
         size = _vocabulary_size(chosen, reporter)
-    model = build_model(chosen, size)
-    parts = {name: arrays.count(part) for name, part in model.plan().items()}
+    model = build_model(chosen, size) if chosen.model else None  # some recipes take theirs from --init-from
+    parts = {name: arrays.count(part) for name, part in model.plan().items()} if model else {}
     if trained is not None:
         parts = {name: arrays.count(trained.params[name]) for name in parts if name in trained.params}
-    values: dict[str, Any] = dataclasses.asdict(chosen) | {"model": model_settings(chosen, model)}
+    values: dict[str, Any] = dataclasses.asdict(chosen) | {"model": model_settings(chosen, model) if model else {}}
     for stage, written in zip(chosen.stages, values["stages"], strict=True):
         written["objective"] |= dataclasses.asdict(build_objective(stage))
     progress = {} if trained is None else {"progress": dataclasses.asdict(trained._progress)}

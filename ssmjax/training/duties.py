@@ -8,6 +8,7 @@ import jax
 from ssmjax.arrays import Params
 from ssmjax.errors import RunError
 from ssmjax.hardware import hosts
+from ssmjax.inference.evaluation import Batches
 from ssmjax.inference.sampling import Sampling, complete
 from ssmjax.profiling.recording import Recording
 from ssmjax.profiling.store import save_profile
@@ -30,6 +31,10 @@ class Duties:
         self._trace_after = (first - 1, first - 1 + wanted.steps)
         self._trace: tuple[Recording, list[Line]] | None = None
 
+    @property
+    def is_tracing(self) -> bool:
+        return self._trace is not None
+
     def due(self, step: int) -> set[str]:
         settings, last = self._run.settings, step == self._stage.settings.steps
 
@@ -46,13 +51,22 @@ class Duties:
 
     def rehearse(self, state: TrainState) -> None:
         """Compile the duties, and fail now if they will."""
-        run, stage = self._run, self._stage
-        some = run.held_out.tokens[: stage.micro_batch * stage.settings.seq_len + 1]
-        self._score(state, HeldOut(some, None), Reporter())
+        run, batches = self._run, self._stage.feed.held_out(self._run.held_out, self._stage.layout)
+        self._score(state, Batches(min(1, batches.total), batches.each), HeldOut(run.held_out.tokens, None), Reporter())
         if self._is_last or run.settings.samples.every_steps:
             self._generate(state, min(1, run.settings.samples.tokens))
 
-    def record(self, lines: list[Line], duties: set[str], state: TrainState, step: Step) -> None:
+    def before(self, step: int, program: Step) -> None:
+        """Start the trace, if this step is its first."""
+        if step - 1 == self._trace_after[0] and hosts.is_leader():
+            self._run.saver.wait()
+            try:
+                self._trace = Recording(program), []
+            except RunError as error:
+                self._run.reporter.warn(f"{error} Training goes on without a profile.")
+            self._ledger.restart_clock()
+
+    def record(self, lines: list[Line], duties: set[str], state: TrainState) -> None:
         """Write a call's lines, after the `duties` that need the weights of exactly its last step."""
         run, ledger, progress, line = self._run, self._ledger, self._run.progress, lines[-1]
         lines[0] |= ledger.take_times()
@@ -82,8 +96,6 @@ class Duties:
             # Weights whose updates are being withheld may have diverged, so they displace no older checkpoint.
             run.saver.start(progress, run.weights, rest, prune=not (ledger.skipped_in_a_row or ledger.gave_up))
             run.saved_at = time.monotonic()
-        if progress.step == self._trace_after[0] < self._stage.settings.steps and hosts.is_leader():
-            self._start_trace(step)
         if duties:
             ledger.restart_clock()
 
@@ -96,13 +108,6 @@ class Duties:
         if self._trace:
             self._trace[0].close()
 
-    def _start_trace(self, step: Step) -> None:
-        self._run.saver.wait()
-        try:
-            self._trace = Recording(step), []
-        except RunError as error:
-            self._run.reporter.warn(f"{error} Training goes on without a profile.")
-
     def _finish_trace(self, recording: Recording, lines: list[Line]) -> None:
         self._trace = None
         try:
@@ -112,17 +117,16 @@ class Duties:
             self._run.reporter.warn(f"{error} Training goes on without a profile.")
 
     def _evaluate(self, state: TrainState) -> Line:
-        scores = self._score(state, self._run.held_out, self._run.reporter)
+        run, stage = self._run, self._stage
+        scores = self._score(state, stage.feed.held_out(run.held_out, stage.layout), run.held_out, run.reporter)
         if not scores:
             return {}
         self._ledger.totals["scores"] = scores
         baselines = {name: term["baselines"] for name, term in scores.items() if term["baselines"]}
         return {f"val_{name}": term["value"] for name, term in scores.items()} | {"baselines": baselines}
 
-    def _score(self, state: TrainState, held_out: HeldOut, reporter: Reporter) -> Scores:
-        stage, params = self._stage, self._frozen | state.params
-        shape = (stage.micro_batch, stage.settings.seq_len)
-        return score(stage.model, stage.objective, params, held_out, shape, stage.boundary, reporter)
+    def _score(self, state: TrainState, batches: Batches, held_out: HeldOut, reporter: Reporter) -> Scores:
+        return score(self._stage.model, self._stage.objective, self._frozen | state.params, batches, held_out, reporter)
 
     def _sample(self, state: TrainState) -> None:
         samples = self._generate(state, self._run.settings.samples.tokens)

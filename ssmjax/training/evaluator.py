@@ -11,10 +11,11 @@ from ssmjax import recipes
 from ssmjax.config import Precision, StageSettings
 from ssmjax.data.corpus import load_corpus
 from ssmjax.errors import UserError
+from ssmjax.inference.evaluation import windows
 from ssmjax.inference.trained import TrainedModel, load
 from ssmjax.reporting import Reporter
 from ssmjax.runs.folder import HeldOut
-from ssmjax.training.objectives.contract import Objective
+from ssmjax.training.objectives.contract import ExampleObjective, Objective
 from ssmjax.training.objectives.language import NextToken
 from ssmjax.training.objectives.registry import OBJECTIVES, build_objective
 from ssmjax.training.scoring import Scores, score
@@ -60,7 +61,8 @@ def evaluate(
     for objective, resets in _objectives(trained):
         if not (isinstance(objective, NextToken) and "next_token" in terms):
             boundary = trained.tokenizer.end_of_text if resets else None
-            terms |= score(trained.model, objective, params, held_out, shape, boundary, reporter)
+            batches = windows(held_out.tokens, shape, objective.shortest_row, boundary)
+            terms |= score(trained.model, objective, params, batches, held_out, reporter)
     terms.pop("loss", None)  # each objective's own sum; its terms say more
 
     targets, lengths = held_out.tokens[1:], trained.tokenizer.byte_lengths()
@@ -76,4 +78,5 @@ def _objectives(trained: TrainedModel) -> list[tuple[Objective, bool]]:
     resets = any(stage.reset_at_documents for stage in stages)
     candidates = {name: (kind(), resets and kind.follows_state) for name, kind in OBJECTIVES.items()}
     candidates |= {stage.objective["name"]: (build_objective(stage), stage.reset_at_documents) for stage in stages}
-    return [pair for pair in candidates.values() if pair[0].can_score(trained.model, trained.params)]
+    of_text = (pair for pair in candidates.values() if not isinstance(pair[0], ExampleObjective))
+    return [pair for pair in of_text if pair[0].can_score(trained.model, trained.params)]

@@ -1,18 +1,13 @@
 """One process's work on a run: its data, model and stages, from checking them to training them in turn."""
 
 import dataclasses
-import hashlib
 import time
 from collections.abc import Iterator
 from contextlib import closing, contextmanager, nullcontext
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ssmjax import arrays
 from ssmjax.config import Settings
-from ssmjax.data.corpus import Corpus, load_corpus
-from ssmjax.data.counts import Counts
-from ssmjax.data.overlap import shared_fraction
 from ssmjax.data.tokenizers import Tokenizer
 from ssmjax.hardware import hosts
 from ssmjax.hardware.devices import describe_devices, explaining_failures
@@ -21,7 +16,7 @@ from ssmjax.hardware.peaks import peak_operations
 from ssmjax.inference.engine import Engine, Weights
 from ssmjax.models.registry import build_model, model_settings, with_fastest_scan
 from ssmjax.reporting import Reporter
-from ssmjax.runs.folder import HeldOut, RunFolder, describe_run
+from ssmjax.runs.folder import RunFolder, describe_run
 from ssmjax.runs.manifest import Manifest
 from ssmjax.runs.saver import Recorder, Saver
 from ssmjax.runs.snapshots import Progress, Snapshot
@@ -32,6 +27,7 @@ from ssmjax.training.run import Run
 from ssmjax.training.stage import Stage
 from ssmjax.training.stopping import Stop
 from ssmjax.training.summary import Summary
+from ssmjax.training.supplies import Supplies
 
 if TYPE_CHECKING:
     from ssmjax.web.server import Server
@@ -44,45 +40,29 @@ class Job:
         self, folder: RunFolder, settings: Settings, tokenizer: Tokenizer | None, stop: Stop, reporter: Reporter
     ) -> None:
         self.folder, self.stop, self.reporter, self._started = folder, stop, reporter, time.monotonic()
-        self.corpus = corpus = load_corpus(settings.data, reporter, tokenizer)
-        self._hashes = {
-            "tokenizer": corpus.tokenizer.fingerprint,
-            "training data": corpus.train_hash,
-            "validation data": corpus.validation_hash,
-        }
+        self.supplies = supplies = Supplies(settings, tokenizer, reporter)
+        self.tokenizer = supplies.tokenizer
         self._budget = memory_budget(settings.memory)
-        self.model, reason = with_fastest_scan(build_model(settings, corpus.tokenizer.vocabulary_size), settings)
+        self.model, reason = with_fastest_scan(build_model(settings, self.tokenizer.vocabulary_size), settings)
         if reason:
             reporter.note(reason)
-        self.stages = [
-            Stage(stage, self.model, self._corpus_of(stage.name, stage.paths, settings), settings)
-            for stage in settings.stages
-        ]
-        for stage in (stage for stage in settings.stages if stage.batch_starts):
-            content = Path(str(stage.batch_starts)).read_bytes()
-            self._hashes[f"batch starts of stage {stage.name}"] = hashlib.sha256(content).hexdigest()
+        self.stages = [Stage(stage, self.model, supplies.of(stage, self.model), settings) for stage in settings.stages]
         stages = tuple(stage.settings for stage in self.stages)
         self.settings = dataclasses.replace(settings, model=model_settings(settings, self.model), stages=stages)
-        self.held_out = HeldOut(corpus.validation, Counts.of(corpus.train, corpus.tokenizer.vocabulary_size))
+        self.held_out = supplies.held_out()
         for prompt in settings.samples.prompts:
-            corpus.tokenizer.encode(prompt)
-        shortest = max(stage.objective.shortest_row for stage in self.stages)
-        if len(corpus.validation) < shortest and (settings.data.validation_fraction or settings.data.validation_paths):
-            reporter.warn(f"Evaluation needs at least {shortest} held-out tokens and has {len(corpus.validation)}.")
-
-    def _corpus_of(self, stage: str, paths: tuple[str, ...], settings: Settings) -> Corpus:
-        if not paths:
-            return self.corpus
-        whole = dataclasses.replace(settings.data, paths=paths, validation_paths=(), validation_fraction=0)
-        corpus = load_corpus(whole, self.reporter, self.corpus.tokenizer)
-        if (share := shared_fraction(corpus.train, self.corpus.validation)) >= 0.1:
-            self.reporter.warn(f"The data of stage {stage} holds {share:.0%} of the validation text. Take that out.")
-        self._hashes[f"data of stage {stage}"] = corpus.train_hash
-        return corpus
+            self.tokenizer.encode(prompt)
+        shortest, held = max(stage.objective.shortest_row for stage in self.stages), len(self.held_out.tokens)
+        if (
+            supplies.corpus
+            and held < shortest
+            and (settings.data.validation_fraction or settings.data.validation_paths)
+        ):
+            reporter.warn(f"Evaluation needs at least {shortest} held-out tokens and has {held}.")
 
     def describe(self, recipe: str, parents: dict[str, str]) -> Manifest:
         device = describe_devices() | {"precision": self.model.precision}
-        return describe_run(recipe, self.settings, self._hashes, parents, device)
+        return describe_run(recipe, self.settings, self.supplies.hashes, parents, device)
 
     def run(self, manifest: Manifest, server: "Server | None") -> Summary:
         """Train from wherever the claimed folder has got to."""
@@ -116,7 +96,7 @@ class Job:
             run = Run(
                 folder=self.folder.path,
                 settings=settings,
-                tokenizer=self.corpus.tokenizer,
+                tokenizer=self.tokenizer,
                 held_out=self.held_out,
                 saver=saver,
                 stop=self.stop,
@@ -142,7 +122,7 @@ class Job:
             return
         from ssmjax.web.serving import start
 
-        engine = Engine(self.model, self.corpus.tokenizer, Weights(), self.reporter, self.settings.serve.share)
+        engine = Engine(self.model, self.tokenizer, Weights(), self.reporter, self.settings.serve.share)
         with server:
             start(server, engine, self.folder.path, self.settings.serve)
             self.reporter.note(f"The page is at {server.url} and the API at {server.url}/v1")
@@ -163,11 +143,10 @@ class Job:
         return {"parameters": arrays.count(plan), "parts": parts, "stages": stages}
 
     def _announce(self, manifest: Manifest, progress: Progress) -> None:
-        corpus, device = self.corpus, manifest.device
+        device = manifest.device
         self.reporter.note(
             f"{manifest.recipe}: {arrays.count(self.model.plan()):,} parameters on {device['count']} x "
-            f"{device['kind']} in {device['precision']}; {len(corpus.train):,} training and "
-            f"{len(corpus.validation):,} held-out tokens ({corpus.tokenizer.name})."
+            f"{device['kind']} in {device['precision']}; {self.supplies}."
         )
         if (used := min(stage.placement.device_count for stage in self.stages)) < device["count"]:
             self.reporter.warn(

@@ -24,7 +24,6 @@ class Ledger:
         self.totals = progress.stages[name]
         self.skipped_in_a_row = 0
         self.gave_up = False
-        self.ideal_seconds: float | None = None  # of a step, at the devices' peak
         self._spent: dict[str, float] = defaultdict(float)  # seconds on other things since the last line
         self._clock = 0.0
 
@@ -42,22 +41,29 @@ class Ledger:
         spent, self._spent = self._spent, defaultdict(float)
         return {name: round(seconds, 6) for name, seconds in spent.items()}
 
-    def finish(self, metrics: dict[str, jax.Array], steps: int) -> list[Line]:
-        """Wait for the oldest call whose steps have no lines yet, and count them. They share its time equally."""
+    def finish(self, metrics: dict[str, jax.Array], steps: int, ideal: float | None) -> list[Line]:
+        """Wait for the oldest call whose steps have no lines yet, and count them. They share its time equally.
+
+        `ideal` is the seconds that one would take at the devices' peak.
+        """
         columns = {name: value.reshape(-1).tolist() for name, value in jax.device_get(metrics).items()}
         now = time.perf_counter()
         seconds, self._clock = (now - self._clock) / steps, now
-        return [self._count({name: column[n] for name, column in columns.items()}, seconds) for n in range(steps)]
+        return [
+            self._count({name: column[n] for name, column in columns.items()}, seconds, ideal) for n in range(steps)
+        ]
 
-    def _count(self, values: Line, seconds: float) -> Line:
-        stage, progress, totals, ideal = self._stage, self._progress, self.totals, self.ideal_seconds
+    def _count(self, values: Line, seconds: float, ideal: float | None) -> Line:
+        stage, progress, totals = self._stage, self._progress, self.totals
         progress.step += 1
+        counts = stage.feed.counts(progress.step, stage.layout)
         for part in stage.trainable:
             progress.part_steps[part] = progress.part_steps.get(part, 0) + 1
-        increments = {"steps": 1, "tokens": stage.tokens_a_step, "seconds": seconds, "skipped": values["skipped"]}
+        so_far = totals["mfu"] * totals["seconds"] if totals.get("mfu") else (ideal or 0) * totals["steps"]
+        increments = {"steps": 1, "tokens": counts["tokens"], "seconds": seconds, "skipped": values["skipped"]}
         for name, increment in increments.items():
             totals[name] += increment
-        totals["mfu"] = ideal and ideal * totals["steps"] / totals["seconds"]
+        totals["mfu"] = ideal and (so_far + ideal) / totals["seconds"]
         self.skipped_in_a_row = self.skipped_in_a_row + 1 if values["skipped"] else 0
         self.gave_up |= self.skipped_in_a_row >= stage.settings.optimizer.skip_limit
         factor = stage.lr_factor(progress.step)
@@ -69,9 +75,9 @@ class Ledger:
             "learning_rate": factor * stage.settings.optimizer.learning_rate,
             "lr_factor": factor,
             "seconds": round(seconds, 6),
-            "tokens": stage.tokens_a_step,
+            **counts,
             "tokens_seen": totals["tokens"],
-            "tokens_per_second": round(stage.tokens_a_step / seconds, 1),
+            "tokens_per_second": round(counts["tokens"] / seconds, 1),
             "mfu": ideal and round(ideal / seconds, 4),
             "peak_memory_bytes": peak_memory_bytes(),
             "data_seconds": 0.0,

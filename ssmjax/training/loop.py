@@ -5,6 +5,7 @@ import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -22,10 +23,22 @@ from ssmjax.training.stage import Stage
 from ssmjax.training.step import Step
 
 
+class _Program(NamedTuple):
+    step: Step
+    ideal_seconds: float | None  # of one step, at the devices' peak
+
+
+class _Call(NamedTuple):
+    program: _Program
+    steps: int
+    metrics: dict[str, jax.Array]
+
+
 class StageLoop:
     def __init__(self, run: Run, stage: Stage, position: int, saved: dict[str, np.ndarray] | None) -> None:
         self.run, self.stage, self.name = run, stage, stage.settings.name
         self.ledger = Ledger(stage, run.progress, position)
+        self._programs: dict[tuple, _Program] = {}  # by the shapes of their inputs
         run.weights = stage.complete(run.weights)
         if run.budget is not None:
             needed = fit(stage, run.weights, run.budget)
@@ -45,24 +58,29 @@ class StageLoop:
             closing(self.duties),
             closing(stage),
         ):
-            with ledger.timing("compile_seconds"):
-                self._step = self._compile()
-            ledger.restart_clock()
             running = None  # metrics are read one call late, so the device works while the host logs
             for number in range(1, stage.settings.steps + 1):
                 with ledger.timing("data_seconds"):
                     steps, inputs = next(calls)
+                program = self._programs.get(shapes := tuple(x.shape for x in jax.tree.leaves(inputs)))
+                # No step's time holds a compilation, and a trace holds only one program.
+                if running and running.program is not program and (program is None or self.duties.is_tracing):
+                    self._record(running, {"trace"}, advance)
+                    running = None
+                if program is None:
+                    program = self._programs[shapes] = self._compile(inputs)
+                self.duties.before(steps[0], program.step)
                 with self._replacing_weights():
-                    self.state, metrics = self._step(self.state, self.frozen, inputs)
-                if running is not None:
-                    self._record(*running, set(), advance)
-                running = metrics, len(steps)
+                    self.state, metrics = program.step(self.state, self.frozen, inputs)
+                if running:
+                    self._record(running, set(), advance)
+                running = _Call(program, len(steps), metrics)
                 run.saver.check()
                 overdue = time.monotonic() - run.saved_at >= 60 * (run.settings.save.every_minutes or math.inf)
                 stopping, overdue = hosts.agree(number, run.stop.reason is not None or ledger.gave_up, overdue)
                 duties = self.duties.due(steps[-1]) | ({"save"} if stopping or overdue else set())
                 if duties or metrics["loss"].is_ready():  # a CPU runs a very small step on the spot
-                    self._record(*running, duties, advance)
+                    self._record(running, duties, advance)
                     running = None
                 if stopping or steps[-1] == stage.settings.steps:
                     break
@@ -93,24 +111,27 @@ class StageLoop:
             yield
             self.run.engine.weights.params = self.duties.language_params(self.state)
 
-    def _compile(self) -> Step:
-        """Compile the step, and meanwhile all else that will be needed."""
+    def _compile(self, inputs: Any) -> _Program:
+        """Compile the step, and with a stage's first all else that will be needed."""
         run, stage = self.run, self.stage
-        traced = stage.trace(run.weights)
-        if run.peak:
-            self.ledger.ideal_seconds = model_operations(traced) / (run.peak * stage.placement.device_count)
-        lowered = traced.lower()
-        with ThreadPoolExecutor(2, "rehearse") as workers:
-            jobs = [workers.submit(self.duties.rehearse, self.state), workers.submit(run.saver.warm_up)]
-            if run.engine and run.engine.weights.params:
-                jobs.append(workers.submit(run.engine.warm_up, [1]))
+        with self.ledger.timing("compile_seconds"), ThreadPoolExecutor(2, "rehearse") as workers:
+            traced = stage.trace(run.weights, inputs)
+            ideal = model_operations(traced) / (run.peak * stage.placement.device_count) if run.peak else None
+            lowered, jobs = traced.lower(), []
+            if not self._programs:
+                jobs = [workers.submit(self.duties.rehearse, self.state), workers.submit(run.saver.warm_up)]
+                if run.engine and run.engine.weights.params:
+                    jobs.append(workers.submit(run.engine.warm_up, [1]))
             compiled = lowered.compile()
         for job in jobs:
             job.result()
-        return compiled
+        self.ledger.restart_clock()
+        return _Program(compiled, ideal)
 
-    def _record(self, metrics: dict[str, jax.Array], steps: int, duties: set[str], advance: Advance) -> None:
-        lines, totals = self.ledger.finish(metrics, steps), self.ledger.totals
+    def _record(self, call: _Call, duties: set[str], advance: Advance) -> None:
+        lines, totals = self.ledger.finish(call.metrics, call.steps, call.program.ideal_seconds), self.ledger.totals
         held_out = f"  held out {loss:.3f}" if (loss := totals["scores"].get("loss", {}).get("value")) else ""
-        advance(steps, f"loss {lines[-1]['loss']:.3f}{held_out}  {totals['tokens'] / totals['seconds']:,.0f} tokens/s")
-        self.duties.record(lines, duties, self.state, self._step)
+        advance(
+            call.steps, f"loss {lines[-1]['loss']:.3f}{held_out}  {totals['tokens'] / totals['seconds']:,.0f} tokens/s"
+        )
+        self.duties.record(lines, duties, self.state)

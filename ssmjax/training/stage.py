@@ -3,22 +3,22 @@
 import dataclasses
 import fnmatch
 import zlib
-from typing import Any
+from typing import Any, cast
 
 import jax
 import numpy as np
 
-from ssmjax.arrays import Params
+from ssmjax.arrays import Batch, Params
 from ssmjax.config import Settings, StageSettings
 from ssmjax.data.corpus import Corpus
-from ssmjax.data.orders import row_length
+from ssmjax.data.examples import Examples
 from ssmjax.errors import UserError, unknown
 from ssmjax.hardware.hosts import to_host
 from ssmjax.hardware.mesh import Placement, place
 from ssmjax.models.contract import LanguageModel
 from ssmjax.models.parameters import draw
-from ssmjax.training.feeds import TextFeed
-from ssmjax.training.objectives.contract import Objective
+from ssmjax.training.feeds import ExampleFeed, Feed, Layout, TextFeed
+from ssmjax.training.objectives.contract import ExampleObjective, Objective
 from ssmjax.training.objectives.registry import build_objective
 from ssmjax.training.optimizers import build_optimizer
 from ssmjax.training.schedules import learning_rate_factor
@@ -50,27 +50,27 @@ def _matching(patterns: tuple[str, ...], parts: list[str]) -> list[str]:
 class Stage:
     """Making one checks everything that can be checked before compiling."""
 
-    def __init__(self, settings: StageSettings, model: LanguageModel, corpus: Corpus, run: Settings) -> None:
+    def __init__(self, settings: StageSettings, model: LanguageModel, data: Corpus | Examples, run: Settings) -> None:
         self.model, self._seed = model, run.seed
         self.objective = objective = build_objective(settings)
         written_out = {"name": str(settings.objective["name"]), **dataclasses.asdict(objective)}
         self.settings = dataclasses.replace(settings, objective=written_out)
         self.trainable = trainable_parts(settings, model, objective)
-        self.boundary = corpus.tokenizer.end_of_text if settings.reset_at_documents else None
-        if (short := objective.shortest_row - row_length(settings)) > 0:
-            raise UserError(f"Stage {settings.name} needs --seq-len {settings.seq_len + short} or more.")
         if (settings.carry_state or settings.reset_at_documents) and not objective.follows_state:
             raise UserError(f"Stage {settings.name} can neither carry nor reset state. Set that for other stages only.")
         if settings.carry_state and model.context_limit():
             raise UserError("A model with a limited context cannot carry its state on. Leave carry_state out.")
-        model.check_window(row_length(settings) - 1)
-        if settings.reset_at_documents and self.boundary is None:
-            raise UserError("reset_at_documents needs a tokenizer with an end-of-text token, such as bpe.")
 
         # Seeded by the stage's name, so that it sees the same batches when it runs alone.
         self._entropy = [run.seed, zlib.crc32(settings.name.encode())]
         self._steps_per_call, self._resident = run.steps_per_call, None
-        self.feed = TextFeed(settings, corpus, [*self._entropy, 0], self.boundary, run.steps_per_call > 1)
+        self.feed: Feed
+        if isinstance(data, Corpus):
+            self.feed = TextFeed(settings, model, objective, data, [*self._entropy, 0], run.steps_per_call > 1)
+        elif run.steps_per_call == 1:
+            self.feed = ExampleFeed(settings, cast(ExampleObjective, objective), data, [*self._entropy, 0])
+        else:
+            raise UserError(f"The steps of stage {settings.name} differ in shape. Leave steps_per_call at 1.")
         self.placement = Placement(settings.batch_size, run.sharding)
         self.micro_batch = settings.batch_size  # lowered where that does not fit the device
         self._optimizer = build_optimizer(settings.optimizer, model)
@@ -83,27 +83,28 @@ class Stage:
         return self.settings.accumulation * self.settings.batch_size // self.micro_batch
 
     @property
-    def tokens_a_step(self) -> int:
-        return self.settings.accumulation * self.settings.batch_size * self.settings.seq_len
+    def layout(self) -> Layout:
+        return Layout(self.pieces, self.micro_batch, self.placement)
 
     def lr_factor(self, step: int) -> float:
         return learning_rate_factor(self.settings.schedule, step, self.settings.steps)
 
     def inputs(self, step: int, count: int = 1) -> StepInput | Several:
         """For `count` steps from `step`, which counts from 1. A pure function of the seed, the stage and those."""
+        return self._inputs([self.feed.batch(step + turn, self.layout) for turn in range(count)], step)
+
+    def _inputs(self, batches: list[Batch], first: int) -> StepInput | Several:
+        each = [self._input(batch, step) for step, batch in enumerate(batches, first)]
         if self._steps_per_call == 1:
-            one = self._input(step)
-            return one._replace(batch=self.placement.join_rows(one.batch, self.placement.by_rows))
-        each = [self._input(step + turn) for turn in range(count)]
-        steps = jax.tree.map(lambda *x: np.stack(x), *each, *each[-1:] * (self._steps_per_call - count))
+            return each[0]._replace(batch=self.placement.join_rows(batches[0], self.placement.by_rows))
+        steps = jax.tree.map(lambda *x: np.stack(x), *each, *each[-1:] * (self._steps_per_call - len(each)))
         if self._resident is None and self.feed.resident is not None:
             self._resident = place(self.feed.resident, self.placement.everywhere)
         batch = self.placement.join_rows(steps.batch, self.placement.by_rows_of_steps)
-        return Several(steps._replace(batch=batch), np.int32(count), self._resident)
+        return Several(steps._replace(batch=batch), np.int32(len(each)), self._resident)
 
-    def _input(self, step: int) -> StepInput:
+    def _input(self, batch: Batch, step: int) -> StepInput:
         pieces = self.pieces
-        batch = self.feed.batch(step, self.placement.own_rows(pieces, self.micro_batch))
         keys = np.random.SeedSequence([*self._entropy, 1, step]).generate_state(2 * pieces).reshape(pieces, 2)
         return StepInput(batch, keys, np.float32(self.lr_factor(step)))
 
@@ -117,8 +118,9 @@ class Stage:
         plan = self.model.plan()
         return draw({name: plan[name] for name in needed}, self._seed, weights)
 
-    def trace(self, weights: Params) -> Any:
-        """The step, traced for these weights' shapes. It puts none of them on a device."""
+    def trace(self, weights: Params, example: StepInput | Several | None = None) -> Any:
+        """The step, traced for the shapes of these weights and inputs, or of the largest. It moves no weights."""
+        example = example or self._inputs([self.feed.largest(self.layout)], 1)
         arguments = self._arguments(weights, None)
         everywhere: Any = self.placement.everywhere
         state, frozen = self._shardings(*arguments)
@@ -128,7 +130,7 @@ class Stage:
         step = jax.jit(
             self._step, in_shardings=(state, frozen, inputs), out_shardings=(state, everywhere), donate_argnums=0
         )
-        return step.trace(*jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), (*arguments, self.inputs(1))))
+        return step.trace(*jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), (*arguments, example)))
 
     def start(self, weights: Params, saved: dict[str, np.ndarray] | None) -> tuple[TrainState, Params]:
         """The state and the frozen parts, on the devices. `saved` is what `to_host` gave when a run stopped."""

@@ -60,7 +60,9 @@ def train(
         with folder.claim() if hosts.is_leader() else nullcontext():
             if hosts.is_leader() and folder.is_blank():
                 steps = source._progress.part_steps if source else {}
-                folder.create(manifest, job.settings, job.corpus.tokenizer, weights, job.held_out, steps)
+                # A run without text of its own keeps its source's, so that `eval` shows what fine-tuning cost.
+                text = source._folder.held_out() if source and not job.supplies.corpus else job.held_out
+                folder.create(manifest, job.settings, job.tokenizer, weights, text, steps)
             return job.run(manifest, server)
 
 

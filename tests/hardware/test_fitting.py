@@ -88,7 +88,10 @@ def test_the_chunked_loss_equals_the_whole_one(monkeypatch):
 @pytest.mark.parametrize("changes", [{}, {"rematerialize": True, "accumulation": 3}])
 def test_a_step_counts_six_operations_a_weight_and_token(changes):
     stage, weights = planned("ssm-tiny", SMALL_SSM | changes)
-    assert peaks.model_operations(stage.trace(weights)) == 6 * (10 * 16 * 16 + 16 * 128) * stage.tokens_a_step
+    assert (
+        peaks.model_operations(stage.trace(weights))
+        == 6 * (10 * 16 * 16 + 16 * 128) * stage.feed.counts(1, stage.layout)["tokens"]
+    )
 
 
 def test_mfu_is_unknown_until_it_is_given_or_measured(cli, corpus, tmp_path, monkeypatch):

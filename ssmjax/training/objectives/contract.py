@@ -1,13 +1,15 @@
 """What the loop needs of an objective."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 from jaxtyping import Array
 
 from ssmjax.arrays import Batch, Params, State
+from ssmjax.data.tokenizers import Tokenizer
 from ssmjax.models.contract import LanguageModel
 from ssmjax.ops.losses import Mean
 from ssmjax.runs.folder import HeldOut
@@ -46,6 +48,32 @@ class Objective(ABC):
         return isinstance(model, self.model_kind) and all(name in params for name in self.parts(model))
 
     def baselines(self, means: dict[str, np.ndarray], held_out: HeldOut) -> Baselines:
+        return {}
+
+
+@dataclass(frozen=True, kw_only=True)
+class ExampleObjective(Objective):
+    """An objective whose data is records, not running text. Its `batch` is what its `pack` returns.
+
+    The trainer reads, splits and shuffles the records, and shares each step's examples out among rows.
+    """
+
+    follows_state = False
+
+    @abstractmethod
+    def example(self, record: dict[str, Any], tokenizer: Tokenizer, model: LanguageModel) -> Any:
+        """Anything that `length` and `pack` understand. A `UserError` is reported with the record's line."""
+
+    @abstractmethod
+    def length(self, example: Any) -> int:
+        """The tokens that it takes up in a row."""
+
+    @abstractmethod
+    def pack(self, rows: Sequence[Sequence[Any]], length: int) -> Batch:
+        """NumPy arrays, [len(rows), ...], of rows whose examples fit in `length`. Each new shape is compiled."""
+
+    def counts(self, examples: Sequence[Any], padding: int) -> dict[str, int]:
+        """More keys for the log line of a step with these examples, and that many tokens of padding."""
         return {}
 
 

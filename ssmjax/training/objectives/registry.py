@@ -4,6 +4,7 @@ from ssmjax import plugins
 from ssmjax.config import StageSettings
 from ssmjax.training.objectives import dlm
 from ssmjax.training.objectives.contract import Objective
+from ssmjax.training.objectives.decisions import Decisions
 from ssmjax.training.objectives.language import NextToken
 
 OBJECTIVES: dict[str, type[Objective]] = {
@@ -12,6 +13,7 @@ OBJECTIVES: dict[str, type[Objective]] = {
     "latent": dlm.Latent,
     "adapter": dlm.Adapter,
     "next_token": NextToken,
+    "decisions": Decisions,
 }
 
 

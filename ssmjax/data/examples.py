@@ -1,0 +1,54 @@
+"""Data that comes as separate records, each of which an objective turns into an example of its own."""
+
+import hashlib
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from ssmjax.config import DataSettings
+from ssmjax.data.tokenizers import Tokenizer
+from ssmjax.errors import UserError
+from ssmjax.formats.records import Place, read_records
+from ssmjax.formats.sources import Source, find_sources
+from ssmjax.formats.streams import Listener
+from ssmjax.reporting import Reporter
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Examples:
+    train: list[Any]
+    validation: list[Any]
+    tokenizer: Tokenizer
+    digest: str
+
+
+def load_examples(
+    settings: DataSettings, tokenizer: Tokenizer, make: Callable[[dict[str, Any]], Any], reporter: Reporter
+) -> Examples:
+    """Without validation files, the last `validation_fraction` of the records is held out."""
+    sources = [find_sources(paths, settings, reporter) for paths in (settings.paths, settings.validation_paths)]
+    if shared := {it.digest for it in sources[0]} & {it.digest for it in sources[1]}:
+        name = next(it.path for it in sources[0] if it.digest in shared)
+        raise UserError(f"{name} is named as both training and validation data. Leave it out of one.")
+    train, validation = ([it for _, it in read_examples(some, settings, make, reporter)] for some in sources)
+    if not settings.validation_paths:
+        split = len(train) - int(len(train) * settings.validation_fraction)
+        train, validation = train[:split], train[split:]
+    identity = [[it.digest for it in some] for some in sources], len(train), settings.encoding
+    return Examples(train, validation, tokenizer, hashlib.sha256(repr(identity).encode()).hexdigest())
+
+
+def read_examples(
+    sources: Sequence[Source], settings: DataSettings, make: Callable[[dict[str, Any]], T], reporter: Reporter
+) -> Iterator[tuple[Place, T]]:
+    """What `make` refuses is reported with its file and line."""
+    with reporter.task("Reading examples", sum(source.size for source in sources)) as advance:
+        for source in sources:
+            listener = Listener(advance, lambda message, path=source.path: reporter.warn(f"{path}: {message}"))  # type: ignore[misc]
+            for place, record in read_records(source.path, source.kind == "parquet", settings.encoding, listener):
+                try:
+                    yield place, make(record)
+                except UserError as error:
+                    raise UserError(f"{place}: {error}") from error

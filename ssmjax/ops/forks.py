@@ -1,0 +1,61 @@
+"""Rows that hold trees: a trunk, then branches that each go on from the trunk's end, then the next trunk.
+
+token    the  cat  sat  ran  off  a    dog  lay
+resets   x                        x
+forks              x    x                   x
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Int
+
+
+class Forest(NamedTuple):
+    """Each array is `[batch, time]`. A row begins with a reset, and a trunk has at least one token."""
+
+    resets: Bool[Array, "batch time"]  # a trunk begins, from a fresh state
+    forks: Bool[Array, "batch time"]  # a branch begins, from the state at its trunk's end
+
+    def _latest(self, marked: Array) -> Array:
+        return jax.lax.cummax(jnp.where(marked, self._time, -1), axis=1)
+
+    @property
+    def _time(self) -> Array:
+        return jnp.arange(self.resets.shape[1])
+
+    @property
+    def in_trunk(self) -> Bool[Array, "batch time"]:
+        return self._latest(self.resets) > self._latest(self.forks)
+
+    @property
+    def parents(self) -> Int[Array, "batch time"]:
+        """Where the token before each one is. It means nothing at a reset."""
+        return jnp.where(self.forks, self._latest(self.in_trunk), jnp.maximum(self._time - 1, 0))
+
+    @property
+    def ancestry(self) -> Bool[Array, "batch time time"]:
+        """For each token, itself and those that come before it in its own text."""
+        marks = (self.resets, self.in_trunk, self.resets | self.forks)
+        root, trunk_end, start = (self._latest(marked)[..., None] for marked in marks)
+        time = self._time
+        return ((root <= time) & (time <= trunk_end)) | ((start <= time) & (time <= time[:, None]))
+
+    def scan(self, step: Callable[[Any, Any], tuple[Any, Any]], fresh: Any, inputs: Any) -> Any:
+        """As `lax.scan`'s outputs for `step` from the state `fresh`. Inputs and outputs are `[time, batch, ...]`."""
+
+        def choose(rows: Array, chosen: Any, other: Any) -> Any:
+            return jax.tree.map(lambda x, y: jnp.where(rows.reshape(-1, *[1] * (y.ndim - 1)), x, y), chosen, other)
+
+        def advance(carry: tuple[Any, Any], now: tuple) -> tuple[tuple[Any, Any], Any]:
+            (state, at_trunk), (reset, fork, in_trunk, given) = carry, now
+            state, output = step(choose(reset, fresh, choose(fork, at_trunk, state)), given)
+            return (state, choose(in_trunk, state, at_trunk)), output
+
+        return jax.lax.scan(advance, (fresh, fresh), (self.resets.T, self.forks.T, self.in_trunk.T, inputs))[1]
+
+    def recur(self, cell: Callable[[Array, Array, Array], Array], decay: Array, drive: Array) -> Array:
+        """Every state of a recurrence."""
+        return self.scan(lambda state, now: (cell(state, *now),) * 2, jnp.zeros_like(drive[0]), (decay, drive))
