@@ -73,7 +73,7 @@ def score_decisions(
     model: LanguageModel, params: Params, decisions: Sequence[Decision], reporter: Reporter
 ) -> list[np.ndarray]:
     """`branch_scores` of each decision, in order."""
-    scores = {}
+    scores: dict[int, np.ndarray] = {}
     with reporter.task("deciding", len(decisions)) as advance:
         for row, length in fill_rows([decision.length for decision in decisions]):
             batch = pack_decisions([[decisions[index] for index in row]], length)

@@ -90,7 +90,7 @@ class GPT(LanguageModel):
         resets: Bool[Array, "batch time"] | None = None,
         key: Array | None = None,
     ) -> tuple[Stream, State]:
-        if lengths is None:
+        if lengths is None and resets is None:
             self.check_window(tokens.shape[1])
         positions, view, length = look_back(tokens.shape, state["length"], self.context, lengths, resets)
         x, blocks = self._read(params, tokens, positions, view, state["blocks"], key)

@@ -14,7 +14,7 @@ import numpy as np
 from ssmjax import recipes
 from ssmjax.config import Settings, StageSettings
 from ssmjax.convert.folders import is_export
-from ssmjax.data.corpus import Corpus, load_corpus
+from ssmjax.data.corpus import Corpus
 from ssmjax.data.prefetch import prefetch
 from ssmjax.data.tokenizers import Tokenizer
 from ssmjax.errors import RunError, UserError, unknown
@@ -27,7 +27,10 @@ from ssmjax.profiling.store import FORMAT_VERSION, save_profile
 from ssmjax.reporting import Reporter
 from ssmjax.runs.folder import RunFolder
 from ssmjax.training.fitting import fit
+from ssmjax.training.objectives.contract import ExampleObjective
+from ssmjax.training.objectives.registry import build_objective
 from ssmjax.training.stage import Stage
+from ssmjax.training.supplies import Supplies
 
 _WARM_UP = 3  # steps: the first ones allocate memory and tune kernels
 _MOST_STEPS = 1000  # the profiler holds every event in memory
@@ -55,11 +58,11 @@ def profile(
     start_devices()
     if folder.exists() or (folder.path.is_dir() and str(source) not in recipes.built_in()):
         chosen, tokenizer, has_data = _of_a_run(folder, names, changes, reporter)
-        corpus = _corpus(chosen, tokenizer, reporter, required=bool(data)) if has_data or data else None
+        supplies = _supplies(chosen, tokenizer, reporter, required=bool(data)) if has_data or data else None
     else:
         chosen = recipes.load_recipe(source, changes, names)
-        corpus = load_corpus(chosen.data, reporter)
-        tokenizer = corpus.tokenizer
+        supplies = Supplies(chosen, None, reporter)
+        tokenizer = supplies.tokenizer
     chosen = dataclasses.replace(chosen, steps_per_call=1)
     model, reason = with_fastest_scan(build_model(chosen, tokenizer.vocabulary_size), chosen)
     if reason:
@@ -67,8 +70,15 @@ def profile(
     ready = []
     for written in chosen.stages:
         # Which rows a step reads does not change its time, and a file of them may have moved or be too short.
-        wanted = dataclasses.replace(written, steps=max(written.steps, _WARM_UP + steps), batch_starts=None)
-        ready.append(Stage(wanted, model, corpus or _random_corpus(wanted, tokenizer), chosen))
+        wanted = dataclasses.replace(written, batch_starts=None)
+        if isinstance(build_objective(wanted), ExampleObjective):
+            if supplies is None:
+                raise UserError(f"Stage {wanted.name} is profiled on its examples. Give them with --data.")
+            ready.append(Stage(wanted, model, supplies.of(wanted, model), chosen))
+        else:
+            ready.append(
+                Stage(wanted, model, (supplies and supplies.corpus) or _random_corpus(wanted, tokenizer), chosen)
+            )
     kept, budget = None if trace is None else _writable(Path(trace).expanduser()), memory_budget(chosen.memory)
 
     profiles = {}
@@ -108,9 +118,9 @@ def _borrowed_stages(settings: Settings, tokenizer: Tokenizer, reporter: Reporte
     return [dataclasses.replace(stage, seq_len=min(stage.seq_len, limit or stage.seq_len)) for stage in stages]
 
 
-def _corpus(settings: Settings, tokenizer: Tokenizer, reporter: Reporter, required: bool) -> Corpus | None:
+def _supplies(settings: Settings, tokenizer: Tokenizer, reporter: Reporter, required: bool) -> Supplies | None:
     try:
-        return load_corpus(settings.data, reporter, tokenizer)
+        return Supplies(settings, tokenizer, reporter)
     except UserError:
         if required:
             raise
@@ -138,7 +148,7 @@ def _measure(stage: Stage, steps: int, budget: int | None, keep: Path | None) ->
     if budget is not None:
         fit(stage, weights, budget)
     with _current_names():
-        compiled = stage.trace(weights).lower().compile()
+        compiled = stage.trace(weights, stage.inputs(1)).lower().compile()
     state, frozen = stage.start(weights, None)
 
     def run(count: int) -> tuple[float, float]:
@@ -155,7 +165,8 @@ def _measure(stage: Stage, steps: int, budget: int | None, keep: Path | None) ->
         jax.block_until_ready((state, running))
         return time.perf_counter() - started, waited
 
-    with closing(prefetch(stage.inputs, range(1, _WARM_UP + steps + 1))) as batches:
+    # The first batch again and again, because later ones may have other shapes.
+    with closing(prefetch(stage.inputs, [1] * (_WARM_UP + steps))) as batches:
         run(_WARM_UP)
         with closing(Recording(compiled, keep)) as recording:
             return recording.finish(steps, *run(steps))

@@ -113,7 +113,8 @@ def test_transformers_loads_an_hf_export(options, kind, tmp_path):
     assert_close(logits(again, TOKENS), transformers_logits(model, TOKENS))
 
 
-def test_the_real_gpt2_gives_the_same_logits_and_text_and_is_fine_tuned(cli, corpus, tmp_path):
+def test_the_real_gpt2_gives_the_same_logits_text_and_branch_scores_and_is_fine_tuned(cli, corpus, tmp_path):
+    import torch
     from transformers import AutoModelForCausalLM, AutoTokenizer
 
     name, prompt, run = "openai-community/gpt2", "The capital of France, as every child knows, is", tmp_path / "run"
@@ -124,6 +125,18 @@ def test_the_real_gpt2_gives_the_same_logits_and_text_and_is_fine_tuned(cli, cor
     assert_close(logits(run, inputs.input_ids.numpy()), transformers_logits(model, inputs.input_ids.numpy()), 1e-5)
     theirs = tokenizer.decode(model.generate(**inputs, max_new_tokens=30, do_sample=False)[0])
     assert cli("sample", run, "--prompt", prompt, "--max-tokens", 30, "--temperature", 0).out == theirs + "\n"
+
+    rows = [
+        {"context": prompt, "choices": [" Paris", " a city on the Seine", " Lyon."]},
+        {"context": "A", "choices": ["!", " b"]},
+    ]
+    (tmp_path / "rows.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    for row, decided in zip(rows, ssmjax.decide(run, data=tmp_path / "rows.jsonl")["rows"], strict=True):
+        context, expected = tokenizer(row["context"]).input_ids, []
+        for ids in tokenizer(row["choices"]).input_ids:
+            loss = model(torch.tensor([context + ids]), labels=torch.tensor([[-100] * len(context) + ids])).loss
+            expected.append(-loss.item() * len(ids))
+        np.testing.assert_allclose(decided["scores"], expected, rtol=1e-5, atol=1e-4)
 
     settings = SMALL | {"steps": 2, "batch_size": 1, "train": ["block_11"]}
     tuned = ssmjax.train("gpt-tiny", data=corpus, out=tmp_path / "tuned", init_from=run, settings=settings).run

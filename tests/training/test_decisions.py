@@ -64,6 +64,12 @@ def test_it_resumes_exactly(source, data, tuned, tmp_path):
     assert_same_run(tmp_path, tuned.run)
 
 
+def test_its_step_can_be_profiled(tuned):
+    assert "block_0/attention" in {
+        it["name"] for it in ssmjax.profile(tuned.run, steps=1)["stages"]["decisions"]["phases"]
+    }
+
+
 def test_decide_prints_rows_and_then_their_summary(cli, source, data, tmp_path):
     path, rows = tmp_path / "some.jsonl", data.read_text().splitlines()
     path.write_text("\n".join([*rows[:30], "", json.dumps({"ctx": "a", "endings": ["b", "c"]})]))
