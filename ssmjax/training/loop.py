@@ -7,7 +7,6 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
 from typing import Any, NamedTuple
 
-import jax
 import numpy as np
 
 from ssmjax.data.prefetch import prefetch
@@ -26,12 +25,6 @@ from ssmjax.training.step import Step
 class _Program(NamedTuple):
     step: Step
     ideal_seconds: float | None  # of one step, at the devices' peak
-
-
-class _Call(NamedTuple):
-    program: _Program
-    steps: int
-    metrics: dict[str, jax.Array]
 
 
 class StageLoop:
@@ -58,30 +51,24 @@ class StageLoop:
             closing(self.duties),
             closing(stage),
         ):
-            running = None  # metrics are read one call late, so the device works while the host logs
+            program = None
             for number in range(1, stage.settings.steps + 1):
                 with ledger.timing("data_seconds"):
                     steps, inputs = next(calls)
-                program = self._programs.get(shapes := tuple(x.shape for x in jax.tree.leaves(inputs)))
-                # No step's time holds a compilation, and a trace holds only one program.
-                if running and running.program is not program and (program is None or self.duties.is_tracing):
-                    self._record(running, {"trace"}, advance)
-                    running = None
-                if program is None:
-                    program = self._programs[shapes] = self._compile(inputs)
+                program = self._program_for(inputs, program, advance)
                 self.duties.before(steps[0], program.step)
                 with self._replacing_weights():
                     self.state, metrics = program.step(self.state, self.frozen, inputs)
-                if running:
-                    self._record(running, set(), advance)
-                running = _Call(program, len(steps), metrics)
+                # Metrics are read one call late, so the device works while the host logs.
+                if not metrics["loss"].is_ready():
+                    self._record(set(), advance)
+                self._running.append(Call(metrics, len(steps), program.ideal_seconds))
                 run.saver.check()
                 overdue = time.monotonic() - run.saved_at >= 60 * (run.settings.save.every_minutes or math.inf)
                 stopping, overdue = hosts.agree(number, run.stop.reason is not None or ledger.gave_up, overdue)
                 duties = self.duties.due(steps[-1]) | ({"save"} if stopping or overdue else set())
                 if duties or metrics["loss"].is_ready():  # a CPU runs a very small step on the spot
-                    self._record(running, duties, advance)
-                    running = None
+                    self._record(duties, advance)
                 if stopping or steps[-1] == stage.settings.steps:
                     break
         if ledger.gave_up:
@@ -128,8 +115,11 @@ class StageLoop:
         self.ledger.restart_clock()
         return _Program(compiled, ideal)
 
-    def _record(self, call: _Call, duties: set[str], advance: Advance) -> None:
-        lines, totals = self.ledger.finish(call.metrics, call.steps, call.program.ideal_seconds), self.ledger.totals
+    def _record(self, duties: set[str], advance: Advance) -> None:
+        calls, self._running = self._running, []
+        if not calls:
+            return
+        lines, totals = self.ledger.finish(calls), self.ledger.totals
         held_out = f"  held out {loss:.3f}" if (loss := totals["scores"].get("loss", {}).get("value")) else ""
         advance(
             call.steps, f"loss {lines[-1]['loss']:.3f}{held_out}  {totals['tokens'] / totals['seconds']:,.0f} tokens/s"
