@@ -25,6 +25,7 @@ class Rows:
     stage: str
     columns: dict[str, np.ndarray]
     baselines: dict[str, Any]
+    counters: set[str]  # the columns that are written as integers, which a term never is
 
 
 _WHOLE, _NUMBERS = msgspec.json.Decoder(), msgspec.json.Decoder(list[float | None])
@@ -112,7 +113,8 @@ def _rows(stage: str, lines: list[dict[str, Any]]) -> Rows:
     names = dict.fromkeys([*lines[0], *sorted(set().union(*lines))])
     columns = {name: _numbers([it.get(name) for it in lines]) for name in names if name not in ("stage", "baselines")}
     baselines = [it["baselines"] for it in lines if isinstance(it.get("baselines"), dict)]
-    return Rows(stage, columns, baselines[-1] if baselines else {})
+    counters = {name for name, it in lines[0].items() if type(it) is int}
+    return Rows(stage, columns, baselines[-1] if baselines else {}, counters)
 
 
 def _numbers(values: list[Any]) -> np.ndarray:

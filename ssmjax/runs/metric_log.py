@@ -23,6 +23,7 @@ class StageLog:
     def __init__(self) -> None:
         self.count = 0
         self.baselines: dict[str, Any] = {}
+        self.counters: set[str] = set()
         # Joined only when asked for, so that reading a long log copies each number once.
         self._pieces: dict[str, list[np.ndarray]] = {}
 
@@ -46,6 +47,7 @@ class StageLog:
                 self._pieces[name].append(values if name in _COUNTS else values.astype(np.float32, copy=False))
         self.count += added
         self.baselines = rows.baselines or self.baselines
+        self.counters |= rows.counters
 
     def cut(self, count: int) -> None:
         self._pieces = {name: [self.column(name)[:count]] for name in self.names()}

@@ -12,25 +12,27 @@ _PAUSES = ("evaluation_seconds", "sample_seconds", "save_seconds")
 
 def stage_figures(log: StageLog) -> dict[str, Any]:
     steps, losses, held_out = log.column("step"), log.column("loss"), log.column("val_loss")
-    first, loss = _first(losses), _first(losses[-1:])
+    first, loss = _first(losses), _last(log, "loss")
     seconds, tokens, mfu = (log.column(name)[-_RECENT_STEPS:] for name in ("seconds", "tokens", "mfu"))
-    step_seconds = _mean(seconds)
+    step_seconds, memory = _mean(seconds), _known(log.column("peak_memory_bytes"))
     return {
         "loss": loss,
-        "loss_is_finite": loss is not None,
+        # Every line has these two, so a gap in them is not for want of measuring.
+        "not_finite": [it for it in ("loss", "gradient_norm") if it in log.names() and _last(log, it) is None],
         "first_loss": first,
         "best_loss": _lowest(steps, losses),
         "change": None if loss is None or first is None else loss - first,
         "val_loss": _latest(steps, held_out),
         "best_val_loss": _lowest(steps, held_out),
-        "learning_rate": _first(log.column("learning_rate")[-1:]),
+        "learning_rate": _last(log, "learning_rate"),
         "tokens_per_second": _ratio(_mean(tokens), step_seconds),
         "step_seconds": step_seconds,
-        "gradient_norm": _first(log.column("gradient_norm")[-1:]),
-        "tokens_seen": _first(log.column("tokens_seen")[-1:]),
+        "gradient_norm": _last(log, "gradient_norm"),
+        "tokens_seen": _last(log, "tokens_seen"),
         # Weighted by time, as the rate is.
         "mfu": _ratio(_mean(mfu * seconds), step_seconds),
-        "peak_memory_bytes": _first(log.column("peak_memory_bytes")[-1:]),
+        # Not the latest, because a resumed process starts counting again.
+        "peak_memory_bytes": float(memory.max()) if len(memory) else None,
     }
 
 
@@ -52,6 +54,10 @@ def _known(values: np.ndarray) -> np.ndarray:
 
 def _first(values: np.ndarray) -> float | None:
     return float(known[0]) if len(known := _known(values)) else None
+
+
+def _last(log: StageLog, name: str) -> float | None:
+    return _first(log.column(name)[-1:])
 
 
 def _total(values: np.ndarray) -> float:

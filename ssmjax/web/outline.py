@@ -2,6 +2,7 @@
 
 import statistics
 import time
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -45,14 +46,19 @@ def outline(run: Path) -> dict[str, Any]:
         stored = status.settle(stored, modified_at(run, status.NAME) or 0.0)
     else:
         stored = {"state": _guess_state(stages, max(touched)) if touched else "exported"}
+    state, reason = stored["state"], stored.get("reason")
+    if is_run and not settings:
+        state, reason = "damaged", f"Its {manifest.NAME} is damaged. Restore it from a copy."
+    elif state == "stopped" and reason:
+        reason = f"Stopped early: {reason}."
     snapshot = newest_snapshot(run)
     totals = mapping(read_object(run, f"{snapshot}/progress.json").get("stages")) if snapshot else {}
-    recent = [it.get("tokens_per_second") for it in lines if it["stage"] == last["stage"]]
-    rates = [it for it in recent if isinstance(it, int | float)]
-    unreadable = is_run and not settings
+    recent = [it for it in lines if it["stage"] == last["stage"]]
+    rates = _numbers(it.get("tokens_per_second") for it in recent)
+    saved_best = mapping(totals.get(last.get("stage", ""))).get("best_val_loss")
     return {
-        "state": stored["state"],
-        "reason": f"Its {manifest.NAME} is damaged. Restore it from a copy." if unreadable else stored.get("reason"),
+        "state": state,
+        "reason": reason,
         "started_at": stored.get("started_at"),
         "updated_at": max(touched, default=None),
         "recipe": described.get("recipe"),
@@ -62,8 +68,12 @@ def outline(run: Path) -> dict[str, Any]:
         "snapshot": snapshot,
         "last": {name: last.get(name) for name in ("stage", "step", "loss")},
         "tokens_per_second": statistics.median(rates) if rates else None,
-        "best_val_loss": mapping(totals.get(last.get("stage", ""))).get("best_val_loss"),
+        "best_val_loss": min(_numbers([saved_best, *(it.get("val_loss") for it in recent)]), default=None),
     }
+
+
+def _numbers(values: Iterable[Any]) -> list[float]:
+    return [it for it in values if isinstance(it, int | float)]
 
 
 def _stages(planned: list[dict[str, Any]], last: dict[str, Any]) -> list[dict[str, Any]]:

@@ -7,6 +7,7 @@ from typing import Any
 
 from safetensors import SafetensorError, safe_open
 
+from ssmjax.profiling.store import NAME as PROFILE
 from ssmjax.runs import manifest, metric_blocks, status
 from ssmjax.runs.confined import modified_at, own_file, read_last_objects, read_object
 from ssmjax.runs.logs import SAMPLES
@@ -18,7 +19,6 @@ from ssmjax.web.outline import description, mapping, outline
 from ssmjax.web.series import chart_series
 from ssmjax.web.token_map import token_map
 
-_PROFILE = "profile.json"
 _SKIM_ABOVE_BYTES = 1 << 24
 _MOST_SAMPLE_BYTES = 1 << 21
 
@@ -46,11 +46,11 @@ class RunView:
             names = [*log.stages] or [it["name"] for it in shown["stages"][:1]]
             stage = stage or (names[-1] if names else None)
             shown |= {"stage": stage, "skimmed": skimmed, "damaged_lines": log.damaged, **_times(shown, log)}
-            shown |= {"figures": {}, "series": {}, "not_finite": [], "baselines": {}}
+            shown |= {"figures": {}, "series": {}, "not_finite": [], "baselines": {}, "counters": []}
             if chosen := log.stages.get(stage or ""):
                 shown |= {"figures": figures.stage_figures(chosen), "baselines": chosen.baselines}
-                shown |= chart_series(chosen, buckets, first, last)
-        changes = [modified_at(self._run, name) for name in (manifest.NAME, SAMPLES, _PROFILE)]
+                shown |= chart_series(chosen, buckets, first, last) | {"counters": sorted(chosen.counters)}
+        changes = [modified_at(self._run, name) for name in (manifest.NAME, SAMPLES, PROFILE)]
         version = str([*changes, shown["snapshot"], shown["started_at"]])
         return shown | {"markers": read_markers(self._run), "details_version": version}
 
@@ -62,7 +62,7 @@ class RunView:
             "provenance": {name: described.get(name) for name in ("device", "versions", "hashes", "parents")},
             "parts": mapping(read_object(self._run, status.NAME).get("parts")) or self._stored_parts(snapshot),
             "samples": read_last_objects(self._run, SAMPLES, _MOST_SAMPLE_BYTES),
-            "profiles": mapping(read_object(self._run, _PROFILE).get("stages")),
+            "profiles": mapping(read_object(self._run, PROFILE).get("stages")),
             "token_map": token_map(self._run, snapshot),
         }
 

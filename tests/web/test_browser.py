@@ -181,15 +181,68 @@ def test_the_prompt_box_streams_the_model_s_completion(visit, folder):
 
 
 def test_what_was_not_measured_says_so_and_figures_explain_themselves(visit, tmp_path):
-    page = visit(ssmjax.dashboard(write_run(tmp_path, lines([1, 2]) + lines([3], loss=None)), port=0))
+    page = visit(
+        ssmjax.dashboard(write_run(tmp_path, lines([1, 2]) + lines([3], loss=None, gradient_norm=None)), port=0)
+    )
     page.get_by_text("ssmjax profile RUN").wait_for()
     assert {figure(page, name) for name in ("MFU", "Validation loss", "Peak memory", "Forward")} == {"not measured"}
-    assert figure(page, "Loss") == "not finite"
+    assert figure(page, "Loss") == figure(page, "Gradient norm") == "not finite"
     assert [(it["name"], it["x"]) for it in traces(page, "Loss")] == [("training", [1, 2]), ("not finite", [3])]
     for title in ("Validation gap", "Peak memory (MB)", "Clipping"):
         assert "Not measured" in page.locator(f'[data-chart="{title}"]').inner_text()
     page.locator("[data-figure=MFU]").hover()
     assert "peak_tflops" in page.locator("#tip").inner_text()
+
+
+def test_counts_have_their_own_chart_and_scores_that_are_only_evaluated_are_drawn(visit, tmp_path):
+    counts = {"decisions": 1, "branches": 4, "actual_branch_tokens": 300, "padded_branch_tokens": 800}
+    scores = {"accuracy": 1.0, "log_loss": 0.7, "tokens": lambda step: 100 + 100 * (step % 2)}
+    held_out = {"val_accuracy": 0.5, "val_log_loss": 0.9, "val_agreement": 0.25}
+    log = lines(range(1, 200), **counts, **scores) + lines([200], **counts, **scores, **held_out)
+    write_run(tmp_path, lines([1], "first") + log, stages=[{"name": it, "steps": 200} for it in ("first", "main")])
+    page = visit(ssmjax.dashboard(tmp_path, port=0))
+    assert {it["name"] for it in traces(page, "Terms and baselines")} == {"accuracy", "log_loss", "agreement"}
+    assert {it["name"]: it["y"][-1] for it in traces(page, "Counts a step")} == counts
+    assert traces(page, "Throughput (tokens/s)")[0]["y"][100:150] == pytest.approx([600] * 50, rel=0.02)
+    for index, state in enumerate(["hidden", "visible"]):
+        page.locator(".stage").nth(index).click()
+        page.locator('[data-chart="Counts a step"] .js-plotly-plot').wait_for(state=state)
+
+
+def test_a_hidden_curve_returns_when_it_is_the_only_one(visit, tmp_path):
+    log = lines([1, 2], "first") + lines([1, 2, 3], val_loss=2.0)
+    write_run(tmp_path, log, stages=[{"name": it, "steps": 3} for it in ("first", "main")])
+    page = visit(ssmjax.dashboard(tmp_path, port=0))
+    page.get_by_role("button", name="training", exact=True).click()
+    page.locator(".stage").first.click()
+    until(page, lambda: traces(page, "Loss")[0]["x"] == [1, 2])
+    assert chart(page, "Loss").evaluate("plot => plot.data[0].visible")
+
+
+def test_an_empty_folder_that_becomes_a_run_shows_it(visit, tmp_path):
+    page = visit(ssmjax.dashboard(tmp_path, port=0))
+    page.get_by_text("There are no runs here yet").wait_for()
+    write_run(tmp_path, lines([1, 2], mfu=0.0003, seconds=0.9999))
+    assert (figure(page, "MFU"), figure(page, "ms a step")) == ("0.03%", "1,000")
+
+
+def test_odd_folders_open_on_a_narrow_screen(visit, tmp_path):
+    odd = "lr 50% #2 a+b&c=d %41 é日本"
+    write_run(tmp_path / odd, lines([1]) + lines([2], loss=None))
+    write_run(tmp_path / "empty")
+    write_run(tmp_path / "imported", stages=[])
+    (write_run(tmp_path / "torn", lines([1, 2])) / "run.json").write_text("{")
+    page = visit(ssmjax.dashboard(tmp_path, port=0))
+    page.set_viewport_size({"width": 400, "height": 800})
+    page.get_by_role("row", name=odd).get_by_text("not finite").wait_for()
+    for name in (odd, "empty", "imported", "torn"):
+        page.get_by_role("link", name=name).click()
+        page.locator("[data-table=Architecture] .muted").wait_for()
+        assert page.locator("h1").inner_text() == name
+        assert page.evaluate("document.documentElement.scrollWidth") <= 400
+        for hint in page.locator(".row > h2 + .muted:visible").all():
+            assert hint.bounding_box()["width"] > 200
+        page.go_back()
 
 
 def test_html_stays_text(visit, tmp_path):

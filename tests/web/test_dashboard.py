@@ -39,6 +39,7 @@ def test_the_list_finds_nested_runs_and_survives_a_damaged_one(client, tmp_path)
     assert list(runs) == ["first", "sweep/second", "torn"]
     assert (runs["sweep/second"]["state"], runs["sweep/second"]["last"]["loss"]) == ("completed", 2.01)
     assert "damaged" in runs["torn"]["reason"]
+    assert runs["torn"]["state"] == "damaged"
     assert client.get("/api/details?run=torn").json()["settings"] == {}
     assert client.get("/api/progress?run=first&first=x").status_code == 400
     assert "script-src 'self';" in client.get("/").headers["content-security-policy"]
@@ -57,6 +58,14 @@ def test_figures_and_times(tmp_path):
     os.utime(tmp_path / "status.json", (0, 0))
     shown = RunView(tmp_path).progress()
     assert (shown["state"], shown["remaining_seconds"]) == ("crashed", None)
+
+
+def test_a_resumed_run_keeps_its_peak_memory_and_says_why_it_stopped(tmp_path):
+    log = lines([1, 2], peak_memory_bytes=900, val_loss=1.5) + lines([3], peak_memory_bytes=700, val_loss=2.5)
+    (write_run(tmp_path, log) / "status.json").write_text('{"state": "stopped", "reason": "time limit"}')
+    shown = RunView(tmp_path).progress()
+    assert (shown["figures"]["peak_memory_bytes"], shown["reason"]) == (900, "Stopped early: time limit.")
+    assert shown["best_val_loss"] == 1.5  # though no checkpoint holds it
 
 
 def test_no_name_reaches_a_run_outside_the_folder(client, tmp_path):

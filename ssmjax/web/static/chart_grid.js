@@ -56,6 +56,7 @@ export class ChartGrid {
   async #draw() {
     if (!this.#data) return;
     for (const [index, chart] of this.#charts.entries()) {
+      chart.plot.node.hidden = chart.applies?.(this.#data) === false;
       await chart.plot.draw(() => this.#describe(chart));
       // The first chart is painted without waiting for the rest.
       if (index === 0 && !document.hidden) await new Promise((resolve) => requestAnimationFrame(() => setTimeout(resolve)));

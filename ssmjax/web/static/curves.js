@@ -34,8 +34,10 @@ export function smoothed(curve, smoothing) {
 }
 
 /** From the smoothed time, because a mean of rates would be ruled by the fastest steps. */
-export const throughput = ({ tokens, seconds }, smoothing) =>
-  tokens && mapped(smoothed(seconds?.mean, smoothing), (time, step) => heightAt(tokens.mean, step) / time);
+export function throughput({ tokens, seconds }, smoothing) {
+  const [amounts, times] = [tokens, seconds].map((it) => smoothed(it?.mean, smoothing));
+  return amounts && mapped(times, (time, step) => heightAt(amounts, step) / time);
+}
 
 export function heightAt({ x, y }, step) {
   const next = x.findIndex((it) => it >= step);

@@ -14,9 +14,10 @@ const signed = (text, value) => text && (value > 0 ? `+${text}` : text.replace(/
 
 export function stageFigures(values) {
   const { change, first_loss: first } = values;
+  const latest = (name) => (values.not_finite?.includes(name) ? "not finite" : precise(values[name]));
   const relative = signed(percent(change / Math.abs(first)), change);
   return [
-    figure("Loss", values.loss_is_finite === false ? "not finite" : precise(values.loss), "The training loss of the stage's latest step, before its update."),
+    figure("Loss", latest("loss"), "The training loss of the stage's latest step, before its update."),
     atStep("Best loss", values.best_loss, "The lowest training loss of any one step in this stage."),
     figure("Change from the start", signed(precise(change), change), "The latest loss minus the loss of the stage's first step.", relative),
     atStep("Validation loss", values.val_loss, "The loss on held-out data at the latest evaluation. evaluation.every_steps sets how often that is."),
@@ -24,10 +25,10 @@ export function stageFigures(values) {
     figure("Learning rate", precise(values.learning_rate), "The rate of the latest update, after the schedule."),
     figure("Tokens/s", whole(values.tokens_per_second), "Over the last 100 steps, without compilation, evaluation, sampling or saving."),
     figure("ms a step", milliseconds(values.step_seconds), "The mean wall time of the last 100 steps."),
-    figure("Gradient norm", precise(values.gradient_norm), "The norm of the latest step's gradients, before clipping."),
+    figure("Gradient norm", latest("gradient_norm"), "The norm of the latest step's gradients, before clipping."),
     figure("Tokens seen", compact(values.tokens_seen), "The tokens that this stage has trained on, with repeats."),
     figure("MFU", percent(values.mfu), "The share of the device's peak arithmetic that the last 100 steps used. It needs a known peak, which the setting peak_tflops gives."),
-    figure("Peak memory", bytes(values.peak_memory_bytes), "The most memory used so far: the device's, or on a CPU the process's."),
+    figure("Peak memory", bytes(values.peak_memory_bytes), "The highest that memory use had reached at any step of this stage: the device's, or on a CPU the process's."),
   ];
 }
 

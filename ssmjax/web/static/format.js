@@ -9,8 +9,8 @@ export const compact = measured((value) => {
   const thousands = [1e3, 1e6, 1e9, 1e12].filter((it) => rounded >= it).length;
   return `${rounded / 1000 ** thousands}${["", "K", "M", "B", "T"][thousands]}`;
 });
-export const percent = measured((value) => `${(100 * value).toFixed(1)}%`);
-export const milliseconds = measured((value) => (value < 1 ? (1000 * value).toPrecision(3) : whole(1000 * value)));
+export const percent = measured((value) => `${value && Math.abs(value) < 5e-4 ? (100 * value).toPrecision(1) : (100 * value).toFixed(1)}%`);
+export const milliseconds = measured((value) => (value < 0.1 ? (1000 * value).toPrecision(3) : whole(1000 * value)));
 export const bytes = measured((value) => (value < 1e9 ? `${whole(value / 1e6)} MB` : `${(value / 1e9).toFixed(2)} GB`));
 
 export const precise = measured((value) => {

@@ -8,6 +8,7 @@ const STATES = {
   completed: "Every stage reached its last step.",
   stopped: "It was stopped before its last step. `ssmjax resume RUN` continues it.",
   crashed: "Training ended with an error, or its process was killed. `ssmjax resume RUN` continues from the last checkpoint.",
+  damaged: "Its run.json cannot be read. Restore it from a copy.",
   imported: "These weights were imported, so they have no training log.",
   exported: "This is an export, which has no training log.",
 };

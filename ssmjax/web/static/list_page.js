@@ -19,7 +19,7 @@ const COLUMNS = [
   ["Stage", (run) => run.last.stage, String],
   ["Progress", (run) => fractionDone(run.stages), bar],
   ["Step", (run) => run.last.step, whole],
-  ["Loss", (run) => run.last.loss, precise],
+  ["Loss", ({ last }) => (last.step == null ? null : (last.loss ?? Infinity)), (loss) => precise(loss) ?? "not finite"],
   ["Best validation", (run) => run.best_val_loss, precise],
   ["Tokens/s", (run) => run.tokens_per_second, whole],
   ["Parameters", (run) => run.parameters, compact],
@@ -71,7 +71,9 @@ export function listPage(signal) {
   }
 
   async function refresh() {
-    ({ runs } = await source.runs());
+    const site = await source.runs();
+    if (site.single) location.reload(); // training has made the folder itself a run
+    runs = site.runs;
     compared = compared.filter((name) => runs.some((run) => run.name === name));
     showList();
     const skimmed = await comparison.show(compared.map((name, shade) => ({ ...runs.find((run) => run.name === name), shade })));

@@ -102,7 +102,8 @@ export class Plot {
     const named = new Map(traces.map((trace) => [trace.name, trace]));
     fill(this.#legend, named.size > 1 && [...named.values()].map((trace) => this.#key(trace)));
     if (traces.length === 0) return;
-    const shown = traces.map((it) => ({ ...it, name: plain(it.name), visible: !this.#hidden.has(it.name) }));
+    // A lone curve has no legend to bring it back with.
+    const shown = traces.map((it) => ({ ...it, name: plain(it.name), visible: named.size === 1 || !this.#hidden.has(it.name) }));
     const size = { width: this.#area.clientWidth || undefined, height: this.#area.clientHeight || undefined };
     const drawing = Plotly.react(this.#area, shown, themed({ ...size, ...layout }), CONFIG);
     if (!this.#isDrawn) for (const [name, listener] of Object.entries(this.#listeners)) this.#area.on(name, listener);

@@ -10,7 +10,14 @@ const NOT_TERMS = new Set([
 ]);
 const NO_VALIDATION = "Not measured: no step in view was evaluated.";
 
-const termsOf = (series) => Object.keys(series).filter((name) => !NOT_TERMS.has(name) && !/^val_|_seconds$/.test(name));
+/** What the objective logs, whether at every step or only in evaluations. */
+function objectiveNames(series) {
+  const names = new Set(Object.keys(series).map((name) => name.replace(/^val_/, "")));
+  return [...names].filter((name) => !NOT_TERMS.has(name) && !name.endsWith("_seconds"));
+}
+
+const termsOf = ({ series, counters }) => objectiveNames(series).filter((name) => !counters.includes(name));
+const countsOf = ({ series, counters }) => objectiveNames(series).filter((name) => counters.includes(name));
 const pausesOf = (series) => Object.keys(series).filter((name) => name.endsWith("_seconds") && name !== "data_seconds");
 const scaled = (series, factor) =>
   series && { ...mapped(series, (y) => y * factor), mean: mapped(series.mean, (y) => y * factor) };
@@ -38,12 +45,13 @@ function baselineTraces({ series, baselines }) {
   });
 }
 
-function perplexity({ series, baselines }, smoothing) {
+function perplexity(progress, smoothing) {
+  const { series, baselines } = progress;
   // Only a cross-entropy has a perplexity, and only a cross-entropy has a uniform baseline.
-  const term = series.next_token ? "next_token" : termsOf(series).find((name) => baselines[name]?.uniform);
+  const term = series.next_token ? "next_token" : termsOf(progress).find((name) => baselines[name]?.uniform);
   if (!term) return [];
   return [
-    ...line(term, mapped(smoothed(series[term].mean, smoothing), Math.exp), seriesColour(0)),
+    ...line(term, mapped(smoothed(series[term]?.mean, smoothing), Math.exp), seriesColour(0)),
     ...dots("validation", mapped(series[`val_${term}`], Math.exp), seriesColour(1)),
   ];
 }
@@ -62,16 +70,26 @@ export const RUN_CHARTS = [
   },
   {
     title: "Terms and baselines",
-    tip: "Each term of the loss, and any other number that the objective logs. Dotted lines are what simple predictors score on the validation data; they appear with the first evaluation.",
+    tip: "Each term of the loss, and any other score that the objective logs. Dots are on the validation data. Dotted lines are what simple predictors score there; they appear with the first evaluation.",
     kind: ".wide",
     followsScale: true,
     traces: (progress, smoothing) => [
-      ...termsOf(progress.series).flatMap((name, index) => [
+      ...termsOf(progress).flatMap((name, index) => [
         ...noisy(name, progress.series[name], seriesColour(index), smoothing),
         ...dots(name, progress.series[`val_${name}`], seriesColour(index), "markers"),
       ]),
       ...baselineTraces(progress),
     ],
+  },
+  {
+    title: "Counts a step",
+    tip: "What the objective counts in each batch.",
+    kind: ".full",
+    followsScale: true,
+    applies: (progress) => countsOf(progress).length > 0,
+    yaxis: () => ({ rangemode: "tozero" }),
+    traces: (progress, smoothing) =>
+      countsOf(progress).flatMap((name, index) => noisy(name, progress.series[name], seriesColour(index), smoothing)),
   },
   {
     title: "Smoothed loss",
@@ -90,7 +108,7 @@ export const RUN_CHARTS = [
   },
   {
     title: "Perplexity",
-    tip: "e to the power of the cross-entropy: among how many equally likely tokens the model is choosing.",
+    tip: "e to the power of the cross-entropy: among how many equally likely options the model is choosing.",
     absent: "Not measured: no term of this stage is known to be a cross-entropy.",
     yaxis: (traces) => {
       const values = traces.flatMap((trace) => trace.y);

@@ -52,7 +52,7 @@ export function runPage(run, name, { serving }, signal) {
   }
 
   async function showProgress() {
-    const { series, baselines, not_finite: lost } = progress;
+    const { series, baselines, counters, not_finite: lost } = progress;
     const own = progress.markers.filter((it) => it.stage === progress.stage);
     fill(title, heading(name, progress));
     fill(remarks, notices(progress));
@@ -62,7 +62,7 @@ export function runPage(run, name, { serving }, signal) {
     for (const part of [remarks, stages]) part.hidden = !part.hasChildNodes();
     figures.hidden = chartSection.hidden = profile.node.hidden = samples.node.hidden = progress.stage == null;
     const span = [0, Math.max(0, ...[series.loss?.x, series.seconds?.x, lost].map((steps) => steps?.at(-1) ?? 0))];
-    if (progress.stage != null) await charts.show({ series, baselines, not_finite: lost, span }, own);
+    if (progress.stage != null) await charts.show({ series, baselines, counters, not_finite: lost, span }, own);
   }
 
   async function showDetails() {
