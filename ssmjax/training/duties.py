@@ -31,10 +31,6 @@ class Duties:
         self._trace_after = (first - 1, first - 1 + wanted.steps)
         self._trace: tuple[Recording, list[Line]] | None = None
 
-    @property
-    def is_tracing(self) -> bool:
-        return self._trace is not None
-
     def due(self, step: int) -> set[str]:
         settings, last = self._run.settings, step == self._stage.settings.steps
 
@@ -72,8 +68,8 @@ class Duties:
         lines[0] |= ledger.take_times()
         if self._trace:
             self._trace[1].extend(lines)
-            if duties:  # any other duty would show in the trace
-                self._finish_trace(*self._trace)
+        if duties:  # any other duty would show in the trace
+            self.finish_trace()
         if "evaluate" in duties:
             with ledger.timing("evaluation_seconds"):
                 line |= self._evaluate(state)
@@ -108,13 +104,16 @@ class Duties:
         if self._trace:
             self._trace[0].close()
 
-    def _finish_trace(self, recording: Recording, lines: list[Line]) -> None:
-        self._trace = None
+    def finish_trace(self) -> None:
+        if self._trace is None:
+            return
+        (recording, lines), self._trace = self._trace, None
         try:
             found = recording.finish(len(lines), *(sum(it[key] for it in lines) for key in ("seconds", "data_seconds")))
             save_profile(self._run.folder, self._stage.settings.name, lines[0]["step"], found)
         except RunError as error:
             self._run.reporter.warn(f"{error} Training goes on without a profile.")
+        self._ledger.restart_clock()
 
     def _evaluate(self, state: TrainState) -> Line:
         run, stage = self._run, self._stage

@@ -4,7 +4,7 @@ import time
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 
@@ -13,6 +13,14 @@ from ssmjax.runs.snapshots import Progress
 from ssmjax.training.stage import Stage
 
 Line = dict[str, Any]
+
+
+class Call(NamedTuple):
+    """One call of a compiled program, which may still be running."""
+
+    metrics: dict[str, Any]
+    steps: int
+    ideal_seconds: float | None  # of one step, at the devices' peak
 
 
 class Ledger:
@@ -41,16 +49,15 @@ class Ledger:
         spent, self._spent = self._spent, defaultdict(float)
         return {name: round(seconds, 6) for name, seconds in spent.items()}
 
-    def finish(self, metrics: dict[str, jax.Array], steps: int, ideal: float | None) -> list[Line]:
-        """Wait for the oldest call whose steps have no lines yet, and count them. They share its time equally.
-
-        `ideal` is the seconds that one would take at the devices' peak.
-        """
-        columns = {name: value.reshape(-1).tolist() for name, value in jax.device_get(metrics).items()}
+    def finish(self, calls: list[Call]) -> list[Line]:
+        """Wait for these calls, and count their steps, which share the time equally."""
+        calls = [call._replace(metrics=jax.device_get(call.metrics)) for call in calls]
         now = time.perf_counter()
-        seconds, self._clock = (now - self._clock) / steps, now
+        seconds, self._clock = (now - self._clock) / sum(call.steps for call in calls), now
         return [
-            self._count({name: column[n] for name, column in columns.items()}, seconds, ideal) for n in range(steps)
+            self._count({name: column.item(n) for name, column in call.metrics.items()}, seconds, call.ideal_seconds)
+            for call in calls
+            for n in range(call.steps)
         ]
 
     def _count(self, values: Line, seconds: float, ideal: float | None) -> Line:

@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 
 from ssmjax.data.prefetch import prefetch
@@ -16,7 +17,7 @@ from ssmjax.hardware.peaks import model_operations
 from ssmjax.reporting import Advance
 from ssmjax.training.duties import Duties
 from ssmjax.training.fitting import fit
-from ssmjax.training.ledger import Ledger
+from ssmjax.training.ledger import Call, Ledger
 from ssmjax.training.run import Run
 from ssmjax.training.stage import Stage
 from ssmjax.training.step import Step
@@ -32,6 +33,7 @@ class StageLoop:
         self.run, self.stage, self.name = run, stage, stage.settings.name
         self.ledger = Ledger(stage, run.progress, position)
         self._programs: dict[tuple, _Program] = {}  # by the shapes of their inputs
+        self._running: list[Call] = []  # those that have no lines yet
         run.weights = stage.complete(run.weights)
         if run.budget is not None:
             needed = fit(stage, run.weights, run.budget)
@@ -98,6 +100,15 @@ class StageLoop:
             yield
             self.run.engine.weights.params = self.duties.language_params(self.state)
 
+    def _program_for(self, inputs: Any, previous: _Program | None, advance: Advance) -> _Program:
+        program = self._programs.get(shapes := tuple(x.shape for x in jax.tree.leaves(inputs)))
+        if program is None or program is not previous:  # no step's time holds a compilation, and no trace two programs
+            self._record(set(), advance)
+            self.duties.finish_trace()
+        if program is None:
+            program = self._programs[shapes] = self._compile(inputs)
+        return program
+
     def _compile(self, inputs: Any) -> _Program:
         """Compile the step, and with a stage's first all else that will be needed."""
         run, stage = self.run, self.stage
@@ -121,7 +132,6 @@ class StageLoop:
             return
         lines, totals = self.ledger.finish(calls), self.ledger.totals
         held_out = f"  held out {loss:.3f}" if (loss := totals["scores"].get("loss", {}).get("value")) else ""
-        advance(
-            call.steps, f"loss {lines[-1]['loss']:.3f}{held_out}  {totals['tokens'] / totals['seconds']:,.0f} tokens/s"
-        )
+        speed = totals["tokens"] / totals["seconds"]
+        advance(len(lines), f"loss {lines[-1]['loss']:.3f}{held_out}  {speed:,.0f} tokens/s")
         self.duties.record(lines, duties, self.state)

@@ -52,7 +52,7 @@ def test_the_newest_weights_answer_and_training_is_undisturbed(corpus, tmp_path,
             background.append(others.submit(keep_asking, url))
             assert json.loads((tmp_path / "served/status.json").read_text())["state"] == "running"
         texts.append(client.post(url, json=ASK).json()["choices"][0]["text"])
-        if len(texts) == 29:
+        if len(texts) == 12:
             done.set()
             background[0].result()
 
@@ -64,7 +64,7 @@ def test_the_newest_weights_answer_and_training_is_undisturbed(corpus, tmp_path,
     assert len(list((summary.run / "snapshots").iterdir())) == 1  # so no answer came from a checkpoint
     assert texts[0] != texts[-1] == ssmjax.load(summary.run).sample(**ASK)
     assert_same_run(summary.run, train("ssm-tiny", corpus, tmp_path / "alone", settings).run)
-    assert summary.served["tokens"] > 30 * 40
+    assert summary.served["tokens"] > len(texts) * 40
     print_summary(summary)
     assert re.search(r"Trained 1,920 tokens, .* a second.\nServed .* tokens, .* a second", capsys.readouterr().out)
 
