@@ -46,10 +46,12 @@ def tune(text: str, recipe: str, folder: Path) -> None:
     tuning = write_decisions(text[8 * tenth : 9 * tenth], 4400, folder / "tune.jsonl")
     testing = write_decisions(text[9 * tenth :], 2000, folder / "test.jsonl")
     start = ssmjax.train(recipe, data=folder / "text.txt", out=folder / "start").run
-    tuned = ssmjax.train("decisions", data=tuning, init_from=start, out=folder / "tuned").run
-    for run in (start, tuned):
-        summary = ssmjax.decide(run, data=testing)["summary"]
-        print(run.name, *(f"{key} {summary[key]:.3f}" for key in ("accuracy", "log_loss", "calibration_error")))
+    for score in ("sum", "mean"):
+        scoring = {"objective.score": score}
+        tuned = ssmjax.train("decisions", data=tuning, init_from=start, out=folder / score, settings=scoring).run
+        for name, run in (("before", start), ("after", tuned)):
+            summary = ssmjax.decide(run, data=testing, settings=scoring)["summary"]
+            print(score, name, *(f"{key} {summary[key]:.3f}" for key in ("accuracy", "log_loss", "calibration_error")))
     lines = list(ssmjax.read_metrics(tuned))
     actual, padded, tokens = (
         sum(it[key] for it in lines) for key in ("actual_branch_tokens", "padded_branch_tokens", "tokens")

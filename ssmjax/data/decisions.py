@@ -19,6 +19,7 @@ class Decision(NamedTuple):
     context: np.ndarray  # at least one token
     branches: list[np.ndarray]
     answer: np.ndarray | None  # a probability for each branch
+    shortened: bool = False  # whether the context lost its start to the model's limit
 
     @property
     def length(self) -> int:
@@ -31,7 +32,7 @@ class DecisionFormat:
     context_field: str = "context"
     choices_field: str = "choices"
     answer_field: str = "answer"
-    answer_kind: Literal["auto", "index", "letter", "text"] = "auto"  # of an answer that is a string
+    answer_kind: Literal["auto", "index", "letter", "text"] = "auto"
     separator: str = ""  # put before each choice
     context_tokens: Count | None = None  # keep only the last so many
 
@@ -44,15 +45,16 @@ class DecisionFormat:
             raise self._lacks(record, "choices_field", "a list of at least two texts")
         _at_most(len(choices))
         branches = [tokenizer.encode(self.separator + choice) for choice in choices]
-        for number in (number for number, branch in enumerate(branches) if not len(branch)):
+        for number in (number for number, branch in enumerate(branches) if not (len(branch) and choices[number])):
             raise UserError(f"choice {number} is empty, so it has no score. Fix or remove it.")
         longest = max(map(len, branches))
         if limit and longest > limit:
             raise UserError(f"a choice has {longest:,} tokens, and this model reads at most {limit:,}. Shorten it.")
         ids = tokenizer.encode(context)
-        kept = min(self.context_tokens or len(ids), limit + 1 - longest if limit else len(ids))
+        wanted = min(self.context_tokens or len(ids), len(ids))
+        kept = min(wanted, limit + 1 - longest) if limit else wanted
         ids = ids[-kept:] if len(ids) else np.array([tokenizer.start_token], np.int32)
-        found = Decision(ids, branches, self._answer(_find(record, self.answer_field), choices))
+        found = Decision(ids, branches, self._answer(_find(record, self.answer_field), choices), kept < wanted)
         _at_most(found.length)
         return found
 
@@ -79,12 +81,19 @@ class DecisionFormat:
             meanings = " or ".join(f"choice {index} by its {kind}" for index, kind in readings.items())
             raise UserError(
                 f"the answer {shown} is ambiguous: {meanings}. "
-                "Give the index as a number, or --set objective.answer_kind=index, letter or text."
+                "Give the index as a number"
+                + (
+                    ", or --set objective.answer_kind=index, letter or text."
+                    if len(set(readings.values())) > 1
+                    else "."
+                )
             )
         return (np.arange(len(choices)) == next(iter(readings))).astype(np.float32)
 
     def _readings(self, answer: Any, choices: list[str]) -> dict[int, str]:
         """Each choice that the answer could name, and how."""
+        if self.answer_kind == "text" and type(answer) in (int, float):
+            answer = str(answer)
         found: list[tuple[Any, str]] = [(answer, "index")] if type(answer) in (int, float) else []
         if isinstance(answer, str):
             word = answer.strip()

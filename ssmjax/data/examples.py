@@ -52,3 +52,7 @@ def read_examples(
                     yield place, make(record)
                 except UserError as error:
                     raise UserError(f"{place}: {error}") from error
+                except KeyError as error:
+                    raise UserError(
+                        f"{place}: the objective needs a field {error}. Fix or remove the record."
+                    ) from error

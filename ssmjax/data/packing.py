@@ -1,5 +1,7 @@
 """Puts examples of unequal length into rows of few lengths, with little padding."""
 
+import itertools
+from collections import Counter
 from collections.abc import Sequence
 
 import numpy as np
@@ -9,6 +11,18 @@ def round_up(length: int, sizes_an_octave: int) -> int:
     """To one of a few sizes between each power of two and the next, since each size is compiled by itself."""
     stride = max(4, 2 ** (length.bit_length() - 1) // sizes_an_octave)
     return -(-length // stride) * stride
+
+
+def choose_sizes(lengths: Sequence[int], waste: float = 0.02, most: int = 16) -> list[int]:
+    """At most `most` sizes, rising, to pad rows like these to; fewer while that adds under `waste` in padding."""
+    rows = Counter(round_up(length, 16) for length in lengths)
+    spare = waste * sum(lengths)
+    while len(rows) > 1:
+        cost, size, larger = min((rows[a] * (b - a), a, b) for a, b in itertools.pairwise(sorted(rows)))
+        if (spare := spare - cost) < 0 and len(rows) <= most:
+            break
+        rows[larger] += rows.pop(size)
+    return sorted(rows)
 
 
 def deal(examples: np.ndarray, lengths: np.ndarray, groups: int) -> np.ndarray:

@@ -32,10 +32,12 @@ def adopt(settings: Settings, source: TrainedModel, changed: Collection[str]) ->
         elif f"model.{name}" in changed and str(value).lower() != str(model[name]).lower():
             raise UserError(f"--init-from fixes model.{name} at {model[name]}. Leave that setting out.")
     data = dataclasses.replace(settings.data, tokenizer=theirs.data.tokenizer)
-    # Examples need no window, but evaluating their run on text does.
+    of_examples = [it.name for it in settings.stages if isinstance(build_objective(it), ExampleObjective)]
+    if "seq_len" in changed and len(of_examples) == len(settings.stages):
+        raise UserError("Examples have no --seq-len. For decisions, use --set objective.context_tokens=N.")
+    # Evaluating their run on text does need a window.
     stages = tuple(
-        dataclasses.replace(it, seq_len=source._window) if isinstance(build_objective(it), ExampleObjective) else it
-        for it in settings.stages
+        dataclasses.replace(it, seq_len=source._window) if it.name in of_examples else it for it in settings.stages
     )
     return dataclasses.replace(settings, model=model, data=data, stages=stages)
 

@@ -40,10 +40,13 @@ def decide(
     trained = load(run, checkpoint=checkpoint, precision=precision, reporter=reporter)
     objective, reading = _how_to_read(trained, recipes.changes(settings, data))
     make = functools.partial(objective.decision, tokenizer=trained.tokenizer, limit=trained.model.context_limit())
-    found = list(read_examples(find_sources(reading.paths, reading, reporter), reading, make, reporter))
+    sources = find_sources(reading.paths, reading, reporter)
+    found = list(read_examples(sources, reading, make, reporter))
     if not found:
         raise UserError("There are no decisions to make. Give --data a JSONL file with one on each line.")
     scores = score_decisions(trained.model, trained._language_params, [it for _, it in found], reporter)
+    if shortened := sum(decision.shortened for _, decision in found):
+        reporter.warn(f"{shortened:,} of {len(found):,} contexts lost their start, to fit this model's context.")
     rows, judged = [], []
     for (place, decision), score in zip(found, scores, strict=True):
         if not np.isfinite(score).all():
@@ -54,7 +57,7 @@ def decide(
         if (answer := decision.answer) is not None:
             row |= {"answer": int(answer.argmax()), "correct": bool(answer[choice] == answer.max())}
             judged.append((row["correct"], -answer @ logs, np.exp(logs[choice]), answer[choice]))
-        rows.append(row)
+        rows.append(row if len(sources) == 1 else {"file": str(place.path), **row})
     if not judged:
         reporter.note(f"No record has an answer under {objective.answer_field!r}, so there is no accuracy.")
     return {"rows": rows, "summary": _summarise(*np.array(judged, np.float64).T) if judged else None}

@@ -14,7 +14,7 @@ from ssmjax.config import StageSettings
 from ssmjax.data.corpus import Corpus
 from ssmjax.data.examples import Examples
 from ssmjax.data.orders import Windows, batch_order, row_length
-from ssmjax.data.packing import deal, fill_rows, round_up
+from ssmjax.data.packing import choose_sizes, deal, fill_rows, round_up
 from ssmjax.errors import UserError
 from ssmjax.hardware.mesh import Placement
 from ssmjax.inference.evaluation import Batches, windows, with_resets
@@ -24,7 +24,7 @@ from ssmjax.training.objectives.contract import ExampleObjective, Objective
 
 _MOST_RESIDENT_BYTES = 2**30
 _STEPS_DEALT_TOGETHER = 64
-_SIZES_AN_OCTAVE = 16
+_STEPS_SURVEYED = 1024  # to choose the lengths that rows are padded to
 
 
 class Layout(NamedTuple):
@@ -108,7 +108,8 @@ class ExampleFeed(Feed):
         self, settings: StageSettings, objective: ExampleObjective, examples: Examples, seed: list[int]
     ) -> None:
         self._objective, self._examples, self._seed = objective, examples, seed
-        self._size = settings.batch_size * settings.accumulation
+        self._size, self._accumulation = settings.batch_size * settings.accumulation, settings.accumulation
+        self._sizes: dict[int, list[int]] = {}  # by the number of rows in a step
         if len(examples.train) < self._size:
             raise UserError(
                 f"Stage {settings.name} takes {self._size:,} examples a step and has {len(examples.train):,}. "
@@ -151,15 +152,27 @@ class ExampleFeed(Feed):
         return np.random.default_rng([*self._seed, 0, epoch]).permutation(len(self._lengths))
 
     def _deal(self, number: int) -> np.ndarray:
-        """The examples of several steps, shared out so that the steps are of nearly one length and one program."""
+        """The examples of several steps. They are dealt into rows of like length, and alike rows make a step."""
         count = self._together * self._size
         places = (divmod(place, len(self._lengths)) for place in range(number * count, (number + 1) * count))
-        steps = deal(np.array([self._epoch(epoch)[index] for epoch, index in places]), self._lengths, self._together)
+        examples = np.array([self._epoch(epoch)[index] for epoch, index in places])
+        rows = deal(examples, self._lengths, self._together * self._accumulation)
+        steps = rows[np.argsort(self._lengths[rows].sum(axis=1), kind="stable")].reshape(self._together, -1)
         return np.random.default_rng([*self._seed, 1, number]).permutation(steps)
 
+    def _split(self, chosen: np.ndarray, count: int) -> tuple[np.ndarray, int]:
+        """A step's examples in `count` rows, and the length of the longest."""
+        rows = chosen.reshape(self._accumulation, -1)
+        rows = np.concatenate([deal(row, self._lengths, count // len(rows)) for row in rows])
+        return rows, int(self._lengths[rows].sum(axis=1).max())
+
     def _arrange(self, chosen: np.ndarray, layout: Layout) -> tuple[np.ndarray, int]:
-        rows = deal(chosen, self._lengths, layout.pieces * layout.placement.device_count)
-        return rows, round_up(int(self._lengths[rows].sum(axis=1).max()), _SIZES_AN_OCTAVE)
+        count = layout.pieces * layout.placement.device_count
+        if count not in self._sizes:
+            steps = range(1, _STEPS_SURVEYED + 1)
+            self._sizes[count] = choose_sizes([self._split(self._chosen(step), count)[1] for step in steps])
+        rows, length = self._split(chosen, count)
+        return rows, next((size for size in self._sizes[count] if size >= length), round_up(length, 2))
 
     def _pack(self, chosen: np.ndarray, layout: Layout) -> Batch:
         rows, length = self._arrange(chosen, layout)

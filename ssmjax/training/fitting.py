@@ -3,6 +3,7 @@
 from ssmjax.arrays import Params
 from ssmjax.errors import UserError
 from ssmjax.hardware.memory import is_out_of_memory, memory_needed
+from ssmjax.training.feeds import TextFeed
 from ssmjax.training.stage import Stage
 
 
@@ -24,9 +25,10 @@ def fit(stage: Stage, weights: Params, budget: int) -> int:
             continue
         if lasting + scratch <= budget:
             return lasting + scratch
-        scratch_a_row = scratch / size
+        # Packed examples share a row, in which a GPT's scratch does shrink faster.
+        scratch_a_row = scratch / size if isinstance(stage.feed, TextFeed) else 0.0
     raise UserError(
         f"Stage {stage.settings.name} needs {(lasting + scratch) / 1e6:,.0f} MB for one row on each device, and may "
         f"use {budget / 1e6:,.0f} MB. Raise --memory if the run was given one, add --set rematerialize=true, "
-        "lower --seq-len, or choose a smaller model."
+        "lower --seq-len (for decisions, objective.context_tokens), or choose a smaller model."
     )

@@ -30,6 +30,10 @@ class Supplies:
         reads_text = any(not isinstance(build_objective(stage), ExampleObjective) for stage in settings.stages)
         self.corpus = corpus = load_corpus(settings.data, reporter, tokenizer) if reads_text else None
         self.tokenizer = corpus.tokenizer if corpus else tokenizer or named_tokenizer(settings.data.tokenizer)
+        if not reads_text and settings.data.paths and all(stage.paths for stage in settings.stages):
+            reporter.warn(
+                "Every stage that runs has its own paths, so --data is not read. Change them with --set paths=FILE."
+            )
         self.hashes = {"tokenizer": self.tokenizer.fingerprint}
         if corpus:
             self.hashes |= {"training data": corpus.train_hash, "validation data": corpus.validation_hash}

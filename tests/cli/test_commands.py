@@ -91,7 +91,7 @@ def test_info_counts_a_recipe_as_it_does_a_run(cli, run):
 def test_every_listed_recipe_can_be_described(cli):
     names = [line.split()[0] for line in cli("recipes").out.splitlines()]
     assert {"dlm", "dlm-notebook"} <= set(names)
-    assert all(ssmjax.describe(name)["parameters"] > 0 for name in names)
+    assert [name for name in names if not ssmjax.describe(name)["parameters"] > 0] == ["decisions"]  # it has no model
 
 
 def test_a_prepared_store_is_data(cli, corpus, tmp_path):

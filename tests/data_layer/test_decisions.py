@@ -48,6 +48,7 @@ def test_what_is_unclear_is_refused(changes, message):
 
 def test_settings_settle_ambiguity_and_reach_other_fields():
     assert [parse({"answer": "A"}, answer_kind=kind).answer.argmax() for kind in ("letter", "text")] == [0, 2]
+    assert parse({"choices": ["1", "2", "3"], "answer": 2}, answer_kind="text").answer.argmax() == 1
     assert parse({"choices": ["A", "B"], "answer": "B"}).answer.argmax() == 1  # both readings agree
     nested = parse({"options": {"text": ["x", "y"]}, "answer": ""}, choices_field="options.text", separator=" ")
     assert ([BYTES.decode(it) for it in nested.branches], nested.answer) == ([" x", " y"], None)
@@ -55,6 +56,7 @@ def test_settings_settle_ambiguity_and_reach_other_fields():
 
 def test_a_context_loses_its_start_to_fit():
     assert BYTES.decode(parse({}, limit=6).context) == "w a"
+    assert [parse({}, limit=limit).shortened for limit in (9, 10)] == [True, False]
     assert BYTES.decode(parse({}, context_tokens=5).context) == "saw a"
     assert parse({"context": ""}).context.tolist() == [BYTES.start_token]
     with pytest.raises(UserError, match="at most 3"):

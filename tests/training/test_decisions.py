@@ -8,6 +8,12 @@ import pytest
 
 import ssmjax
 from ssmjax import arrays
+from ssmjax.config import StageSettings
+from ssmjax.data.decisions import Decision
+from ssmjax.data.examples import Examples
+from ssmjax.hardware.mesh import Placement
+from ssmjax.training.feeds import ExampleFeed, Layout
+from ssmjax.training.objectives.decisions import Decisions
 from tests.support import SMALL_GPT, assert_same_run, flags
 
 HELLASWAG = {"objective.context_field": "ctx", "objective.choices_field": "endings", "objective.answer_field": "label"}
@@ -56,6 +62,29 @@ def test_fine_tuning_learns_logs_its_counts_and_leaves_frozen_parts(source, data
     old, new = (ssmjax.load(run).params for run in (source, tuned.run))
     assert [part for part in old if arrays.digest(old[part]) == arrays.digest(new[part])] == ["embedding"]
     assert ssmjax.evaluate(tuned.run)["tokens"] == ssmjax.evaluate(source)["tokens"]
+
+
+@pytest.mark.parametrize(("batch_size", "accumulation", "most_shapes"), [(4, 1, 8), (2, 2, 12), (1, 4, 20)])
+def test_uneven_decisions_need_little_padding_and_few_shapes(batch_size, accumulation, most_shapes):
+    chance = np.random.default_rng(0)
+    decisions = [
+        Decision(
+            np.ones(2 + int(size), int), [np.ones(n, int) for n in chance.integers(5, 60, chance.integers(2, 6))], None
+        )
+        for size in chance.lognormal(4, 0.7, 2048)
+    ]
+    settings = StageSettings("any", batch_size=batch_size, accumulation=accumulation)
+    feed = ExampleFeed(settings, Decisions(), Examples(decisions, [], None, ""), [0])
+    layout, steps = Layout(accumulation, batch_size, Placement(batch_size, "data")), range(1, 513)
+    counts, sizes = (
+        [feed.counts(step, layout) for step in steps],
+        [feed.batch(step, layout)["tokens"].size for step in steps],
+    )
+    assert sorted(np.concatenate([feed._chosen(step) for step in steps])) == list(range(2048))
+    padding = [it["padded_branch_tokens"] - it["actual_branch_tokens"] for it in counts]
+    assert padding == [size - it["tokens"] for size, it in zip(sizes, counts, strict=True)]
+    assert 0 < sum(padding) / sum(sizes) < 0.1
+    assert len(set(sizes)) <= most_shapes
 
 
 def test_it_resumes_exactly(source, data, tuned, tmp_path):
@@ -113,3 +142,12 @@ def test_the_manuals_example_objective_trains_from_a_file_outside(source, tmp_pa
     )
     assert [line["replies"] for line in ssmjax.read_metrics(summary.run)] == [4, 4]
     assert 0 < summary.stages["decisions"]["scores"]["loss"]["value"] < 10
+    for record, message in (
+        ({"reply": "a"}, "line 1: .* field 'prompt'"),
+        ({"prompt": "a" * 17, "reply": "a"}, "longer"),
+    ):
+        (tmp_path / "rows.jsonl").write_text(json.dumps(record))
+        with pytest.raises(ssmjax.UserError, match=message):
+            ssmjax.train(
+                "decisions", data=tmp_path / "rows.jsonl", init_from=source, out=tmp_path / "no", settings=settings
+            )

@@ -44,8 +44,9 @@ class Decisions(DecisionFormat, ExampleObjective):
 
     def counts(self, examples: Sequence[Decision], padding: int) -> dict[str, int]:
         sizes = [len(branch) for decision in examples for branch in decision.branches]
+        shortened = sum(decision.shortened for decision in examples)
         tokens = {"actual_branch_tokens": sum(sizes), "padded_branch_tokens": sum(sizes) + padding}
-        return {"decisions": len(examples), "branches": len(sizes), **tokens}
+        return {"decisions": len(examples), "branches": len(sizes), **tokens, "shortened": shortened}
 
     def __call__(self, model: LanguageModel, params: Params, batch: Batch, context: Context) -> tuple[Terms, State]:
         scores = branch_scores(model, params, batch, context.key if context.training else None)
