@@ -27,6 +27,16 @@ def exclusive_cell(
     return decay * state + drive - overlap * state
 
 
+def reverse_cell(g: Array, h: Array, a: Array, b: Array) -> tuple[Array, Array]:
+    """dh and d, given the cotangent g of h'. With n = h.h + 1e-6, s = (b.h)/n and d = -(g.h)/n:
+
+    da = g * h        db = g + d * h        dh = (a - s) * g + d * (b - 2 * s * h)
+    """
+    n = _dot(h, h) + EPSILON
+    s, d = _dot(b, h) / n, -_dot(g, h) / n
+    return (a - s) * g + d * (b - 2 * s * h), d
+
+
 @jax.custom_vjp
 def exclusive_scan(
     initial: Float[Array, "*rows width"],
@@ -49,10 +59,6 @@ def _forward(initial: Array, decay: Array, drive: Array, keep: Array | None) -> 
 
 
 def _backward(saved: tuple, cotangents: Array) -> tuple[Array, Array, Array, None]:
-    """With n = h.h + 1e-6, s = (b.h)/n, g the cotangent of h' and d = -(g.h)/n:
-
-    da = g * h        db = g + d * h        dh = (a - s) * g + d * (b - 2 * s * h)
-    """
     initial, decay, drive, keep, states = saved
     before = jnp.concatenate([initial[None], states[:-1]])
     if keep is not None:
@@ -61,9 +67,7 @@ def _backward(saved: tuple, cotangents: Array) -> tuple[Array, Array, Array, Non
     def step(later: Array, inputs: tuple) -> tuple[Array, Any]:
         cotangent, h, a, b, keep = inputs
         g = later + cotangent
-        n = _dot(h, h) + EPSILON
-        s, d = _dot(b, h) / n, -_dot(g, h) / n
-        earlier = (a - s) * g + d * (b - 2 * s * h)
+        earlier, d = reverse_cell(g, h, a, b)
         return earlier if keep is None else earlier * keep, (g, d)
 
     inputs = (cotangents, before, decay, drive, keep)

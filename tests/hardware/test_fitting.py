@@ -42,6 +42,7 @@ def test_rematerialisation_saves_memory():
     assert recomputed < 0.6 * kept
 
 
+@pytest.mark.slow
 def test_a_vocabulary_of_100_352_at_32_x_512_is_split_to_fit_8_gb():
     model = {"model.vocabulary_size": 100_352, "model.depth": 3, "model.width": 768, "rematerialize": False}
     stage, weights = planned("ssm-base", model | {"batch_size": 32, "seq_len": 512, "accumulation": 1})

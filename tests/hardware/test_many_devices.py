@@ -52,6 +52,32 @@ def test_four_devices_give_one_devices_losses(cli, corpus, tmp_path, sharding):
     assert_like_one_device(cli, corpus, tmp_path / "run")
 
 
+@pytest.mark.slow
+def test_several_steps_a_call_and_a_stage_of_decisions_run_on_two_devices(cli, corpus, tmp_path):
+    two = {"JAX_NUM_CPU_DEVICES": "2"}
+    finish(start(*command(corpus, tmp_path / "run", 8, steps_per_call=3, sharding="full"), environment=two))
+    assert_like_one_device(cli, corpus, tmp_path / "run")
+    rows = [
+        {"context": "the cat"[: 1 + n % 5], "choices": ["a", "bc", "d"][: 2 + n % 2], "answer": 1} for n in range(20)
+    ]
+    (tmp_path / "rows.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    tune = (
+        "train",
+        "decisions",
+        "--init-from",
+        tmp_path / "run",
+        "--data",
+        tmp_path / "rows.jsonl",
+        "--steps",
+        3,
+        "--out",
+    )
+    plain = flags({"model.dropout": 0})  # its noise follows a token's place in its row
+    finish(start(*tune, tmp_path / "two", *plain, environment=two))
+    cli(*tune, tmp_path / "one", *plain)
+    np.testing.assert_allclose(*([it[2] for it in losses(tmp_path / name)] for name in ("two", "one")), rtol=1e-4)
+
+
 def test_full_sharding_leaves_each_device_its_share():
     environment = os.environ | {"JAX_NUM_CPU_DEVICES": "4"}
     shares = json.loads(
@@ -85,6 +111,7 @@ def start_both():
 
 
 @pytest.mark.numerical
+@pytest.mark.slow
 def test_two_processes_survive_a_kill_and_save_together_on_a_signal(cli, corpus, tmp_path, start_both):
     run = tmp_path / "run"
     arguments = command(corpus, run, 10**6, **{"sharding": "full", "save.every_steps": 10})

@@ -45,6 +45,7 @@ def execute(drive, cells, **form):
 
 
 @pytest.mark.filterwarnings("ignore:FigureCanvasAgg is non-interactive")
+@pytest.mark.slow
 def test_running_all_again_resumes_plots_and_samples(drive, capsys):
     (drive / "my book.txt").write_text(story(3000))
     form = {"SOURCE": "my copy", "DEVICE": "cpu", "RECIPE": "ssm-tiny", "DATA": "my book.txt", "STEPS": 12}

@@ -58,6 +58,7 @@ def test_sigkill_during_a_save(cli, corpus, tmp_path):
     assert_same_run(tmp_path / "whole", run)
 
 
+@pytest.mark.slow
 def test_sigkill_at_random_moments(corpus, tmp_path):
     arguments = ["--stage", "manifold", "--stage", "base", "--data", str(corpus), "--steps", "60", *flags(SMALL_DLM)]
     assert kill_and_resume.trial([*arguments, "--set", "save.every_steps=10"], tmp_path, kills=3, seed=0).identical

@@ -42,3 +42,10 @@ def test_only_the_starts_of_windows_are_sent_to_the_device(corpus, order, sent):
     assert set(inputs.steps.batch) == sent
     tokens = several.feed.expand(inputs.resident, inputs.steps.batch)["tokens"]
     np.testing.assert_array_equal(tokens[1], stage(1).inputs(6).batch["tokens"])
+
+
+def test_withheld_updates_are_counted_one_by_one_and_stop_the_run(corpus, tmp_path):
+    settings = SMALL_SSM | {"steps_per_call": 4, "optimizer.skip_above": 1e-9, "optimizer.skip_limit": 6}
+    with pytest.raises(ssmjax.RunError, match="withheld 6"):
+        ssmjax.train("ssm-tiny", data=corpus, out=tmp_path, settings=settings)
+    assert [line["skipped"] for line in ssmjax.read_metrics(tmp_path)] in ([True] * 12, [True] * 16)

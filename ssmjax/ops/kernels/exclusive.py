@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from ssmjax.ops.exclusive import EPSILON, exclusive_cell
+from ssmjax.ops.exclusive import exclusive_cell, reverse_cell
 from ssmjax.ops.kernels import gpu, tpu
 
 
@@ -61,9 +61,8 @@ def _forward_step(state: Array, decay: Array, drive: Array, keep: Array) -> tupl
 def _backward_step(later: Array, cotangent: Array, before: Array, a: Array, b: Array, keep: Array) -> tuple[Array, ...]:
     """dh, da and db, in the notation of `ssmjax.ops.exclusive`."""
     g, h = later + cotangent, before * keep
-    hh, bh, gh = (jnp.sum(x * h, axis=-1, keepdims=True) for x in (h, b, g))
-    s, d = bh / (hh + EPSILON), -gh / (hh + EPSILON)
-    return ((a - s) * g + d * (b - 2 * s * h)) * keep, g * h, g + d * h
+    earlier, d = reverse_cell(g, h, a, b)
+    return earlier * keep, g * h, g + d * h
 
 
 _scan.defvjp(_forward, _backward)
