@@ -1,4 +1,4 @@
-"""A stacked SSM of about 125M parameters, for a large corpus and a GPU with 8 GB or more."""
+"""A stacked SSM of 121M parameters, for a large corpus and a GPU with 8 GB or more."""
 
 from ml_collections import ConfigDict
 

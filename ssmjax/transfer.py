@@ -168,7 +168,7 @@ def _write_nx(weights: Weights, folder: Path, reporter: Reporter) -> None:
         raise UserError("Only a DLM has the notebook's parts. Choose another --format.")
     if (model.width, model.vocabulary_size) != (512, 128):
         reporter.warn(
-            f"The notebook has width 512 and 128 tokens written into it. Change those to {model.width} "
-            f"and {model.vocabulary_size} there to use these files."
+            f"The notebook has width 512 and 128 tokens written into it. To use these files, it needs width "
+            f"{model.width} and {model.vocabulary_size} tokens."
         )
     nx.write_parts(weights.params, weights.progress.part_steps, folder)

@@ -26,6 +26,13 @@ def story(length, seed=0):
     return " ".join(chance.choices(words, k=length))[:length]
 
 
+def manual_example(name, folder):
+    """Write the file that docs/extending.md gives under this name."""
+    manual = (Path(__file__).parents[1] / "docs/extending.md").read_text()
+    (folder / name).write_text(manual.split(f"# {name}\n")[1].split("```")[0])
+    return folder / name
+
+
 def flags(settings):
     return [piece for key, value in settings.items() for piece in ("--set", f"{key}={value}")]
 

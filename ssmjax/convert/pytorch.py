@@ -90,9 +90,11 @@ def read(
             "them, the predictions will be wrong: save it again with its head."
         )
     if assumed := [f"{name} {value}" for name, value in _ASSUMED.items() if name not in stated]:
+        options = {"norm": "--norm pre|post", "activation": "--activation gelu|gelu_tanh|relu"}
+        remedies = [f"import again with {option}" for name, option in options.items() if name not in stated]
         reporter.warn(
-            f"Assumed {', '.join(assumed)}, which {sidecar.name} does not say. If the trainer differs, import "
-            "again with --norm pre|post or --activation gelu|gelu_tanh|relu, or add to its model_config."
+            f"Assumed {', '.join(assumed)}, which {sidecar.name} does not say. If the trainer differs, "
+            f"{', or '.join([*remedies, 'add to its model_config'])}."
         )
     if unread := [name for name in config if _ALIASES.get(name, name) not in (*_SETTINGS, "name")]:
         reporter.warn(f"Ignored {', '.join(unread)} in the model_config of {sidecar.name}.")

@@ -31,7 +31,7 @@ def _precision(precision: str, reason: str) -> Choice:
 WHOLE_SCANS = Choice(
     "--xla_backend_extra_options",
     "xla_cpu_small_while_loop_byte_threshold=1000000",
-    "Compiles each scan as one kernel. XLA otherwise dispatches a loop's operations one by one.",
+    "Compiles each small scan as one kernel. XLA otherwise dispatches a loop's operations one by one.",
 )
 _BY_DEVICE = _precision("auto", "Some of these devices have native bf16, and the others emulate it slowly.")
 _SHARED_CARD = (

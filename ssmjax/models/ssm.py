@@ -16,7 +16,7 @@ from ssmjax.models.contract import LanguageModel, last_frames
 from ssmjax.models.layers import Layer, dropout, rms_norm, run_stack, scramble, sigmoid
 from ssmjax.models.parameters import Parameter, Plan, constant, log_uniform, matrix, normal, zeros
 from ssmjax.ops.forks import Forest
-from ssmjax.ops.recurrences import Recurrence, find_recurrence
+from ssmjax.ops.recurrences import Recurrence, check_recurrence, find_recurrence
 from ssmjax.validation import BelowOne, Count, Natural
 
 Frames = Float[Array, "time batch width"]
@@ -69,7 +69,7 @@ class SSM(LanguageModel):
         for name in ("heads", "ngrams"):
             if self.width % (getattr(self, name) or 1):
                 raise UserError(f"model.{name} is {getattr(self, name)}, but it must divide the width, {self.width}.")
-        find_recurrence(self.recurrence)
+        check_recurrence(self.recurrence, (2, self.heads, self.width // self.heads))
 
     def plan(self) -> Plan:
         width, vocabulary = self.width, self.vocabulary_size

@@ -54,3 +54,12 @@ def find_recurrence(name: str, scan: ScanName = "lax") -> Recurrence:
         raise UserError(f"The recurrence {name} must be a function (state, decay, drive) -> state.")
     recurrence = found if isinstance(found, Recurrence) else Recurrence(found)
     return replace(recurrence, scan=find_scan(scan)) if recurrence.has_kernel else recurrence
+
+
+def check_recurrence(name: str, shape: tuple[int, ...]) -> None:
+    """A cell of the user's that changes the state's shape would otherwise fail deep inside a scan."""
+    cell, state = find_recurrence(name).cell, jax.ShapeDtypeStruct(shape, "float32")
+    if name not in RECURRENCES and getattr(result := jax.eval_shape(cell, state, state, state), "shape", None) != shape:
+        raise UserError(
+            f"The recurrence {name} turns a state of shape {shape} into {result}. Return one like the state."
+        )

@@ -3,6 +3,7 @@
 import dataclasses
 import json
 import platform
+import re
 from dataclasses import dataclass, field
 from importlib import metadata
 from pathlib import Path
@@ -66,12 +67,24 @@ class Manifest:
         found = [
             f"the {name} changed" for name in self.hashes | new.hashes if new.hashes.get(name) != self.hashes.get(name)
         ]
+        if found:  # the settings of the data may change only while the tokens do not
+            before, after = self.settings["data"], new.settings["data"]
+            reading = [name for name in before if "paths" not in name and before[name] != after.get(name, before[name])]
+            found = [f"data.{name} was {before[name]} and is now {after[name]}" for name in reading] + found
         if new.parents != self.parents:
             found.append("the weights given with --init-from changed")
         before, after = _binding(self.settings), _binding(new.settings)
         # Settings that only one side has belong to another model or stage, which is named by itself.
         changed = [name for name in before if name in after and before[name] != after[name]]
-        return found + [f"{name} was {before[name]} and is now {after[name]}" for name in changed]
+        return found + [_change(name, before[name], after[name]) for name in changed]
+
+
+def _change(name: str, before: str, after: str) -> str:
+    """A file of the user's is stored under a hash of its content."""
+    old, new = (re.fullmatch(r'"code/\w+/(.+\.py)(:\w+)"', value) for value in (before, after))
+    if old and new and old.groups() == new.groups():
+        return f"{old[1]}, which {name} names, has been edited"
+    return f"{name} was {before} and is now {after}"
 
 
 def _binding(settings: dict[str, Any]) -> dict[str, str]:

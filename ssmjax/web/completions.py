@@ -41,7 +41,11 @@ def completion_routes(engine: Engine, name: str, pace: float | None) -> list[Rou
             )
         return json_response(await reply.whole())
 
+    async def chat(request: Request) -> Response:
+        raise Refusal(404, "This model continues text and has no chat format. Use /v1/completions.")
+
     return [
+        Route("/v1/chat/completions", chat, methods=["POST"]),
         Route("/v1/models", list_models),
         Route("/v1/models/{name:path}", one_model),
         Route("/v1/completions", complete, methods=["POST"]),

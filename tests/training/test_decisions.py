@@ -1,7 +1,5 @@
 import json
 import random
-import re
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -14,7 +12,7 @@ from ssmjax.data.examples import Examples
 from ssmjax.hardware.mesh import Placement
 from ssmjax.training.feeds import ExampleFeed, Layout
 from ssmjax.training.objectives.decisions import Decisions
-from tests.support import SMALL_GPT, assert_same_run, flags
+from tests.support import SMALL_GPT, assert_same_run, flags, manual_example
 
 HELLASWAG = {"objective.context_field": "ctx", "objective.choices_field": "endings", "objective.answer_field": "label"}
 SETTINGS = HELLASWAG | {"schedule": "constant", "schedule.warmup_steps": 0, "optimizer.learning_rate": 0.02}
@@ -132,8 +130,7 @@ def test_mistakes_are_named_before_anything_is_written(cli, source, data, corpus
 
 
 def test_the_manuals_example_objective_trains_from_a_file_outside(source, tmp_path):
-    manual = (Path(__file__).parents[2] / "docs/extending.md").read_text()
-    (tmp_path / "replies.py").write_text(re.search(r"# replies.py\n(.*?)```", manual, re.S)[1])
+    manual_example("replies.py", tmp_path)
     rows = [{"prompt": "the "[: 1 + n % 4], "reply": "cat" * (1 + n % 3)} for n in range(20)]
     (tmp_path / "rows.jsonl").write_text("\n".join(map(json.dumps, rows)))
     settings = {"objective": f"{tmp_path}/replies.py:Replies", "steps": 2, "accumulation": 2, "batch_size": 2}

@@ -65,6 +65,8 @@ def test_the_model_is_listed(client):
     assert client.models.retrieve("story").owned_by == "ssmjax"
     with pytest.raises(openai.NotFoundError):
         client.models.retrieve("another")
+    with pytest.raises(openai.NotFoundError, match="Use /v1/completions"):
+        client.chat.completions.create(model="story", messages=[])
 
 
 def test_whole_and_streamed_completions_are_those_of_sample(client, trained):

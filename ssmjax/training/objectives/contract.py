@@ -48,7 +48,7 @@ class Objective(ABC):
         return isinstance(model, self.model_kind) and all(name in params for name in self.parts(model))
 
     def baselines(self, means: dict[str, np.ndarray], held_out: HeldOut) -> Baselines:
-        return {}
+        return count_baselines(held_out, next_token=1) if "next_token" in means else {}
 
 
 @dataclass(frozen=True, kw_only=True)

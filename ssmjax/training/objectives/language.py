@@ -2,13 +2,10 @@
 
 from dataclasses import dataclass
 
-import numpy as np
-
 from ssmjax.arrays import Batch, Params, State
 from ssmjax.models.contract import LanguageModel
 from ssmjax.ops.losses import cross_entropy_in_chunks, mean
-from ssmjax.runs.folder import HeldOut
-from ssmjax.training.objectives.contract import Baselines, Context, Objective, Terms, count_baselines
+from ssmjax.training.objectives.contract import Context, Objective, Terms
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -22,6 +19,3 @@ class NextToken(Objective):
         losses = cross_entropy_in_chunks(lambda some: model.logits(params, some), features, tokens[:, 1:])
         loss = mean(losses, batch["mask"][:, 1:])
         return {"loss": loss, "next_token": loss}, state
-
-    def baselines(self, means: dict[str, np.ndarray], held_out: HeldOut) -> Baselines:
-        return count_baselines(held_out, next_token=1)

@@ -1,0 +1,25 @@
+"""Files from outside the package, as the manual writes them."""
+
+import pytest
+
+import ssmjax
+from tests.support import manual_example
+
+
+def test_the_manuals_model_trains_and_speaks_and_an_edit_is_named(corpus, tmp_path):
+    file = manual_example("bigram.py", tmp_path)
+    summary = ssmjax.train(file, data=corpus, out=tmp_path / "run")
+    score = summary.stages["fit"]["scores"]["next_token"]
+    assert score["value"] == pytest.approx(score["baselines"]["bigram"], abs=0.05)
+    assert ssmjax.load(summary.run).sample("do", max_tokens=2, temperature=0) == "g "
+    file.write_text(f"{file.read_text()}# changed\n")
+    with pytest.raises(ssmjax.UserError, match=r"bigram.py, which model.name names, has been edited"):
+        ssmjax.train(file, data=corpus, out=tmp_path / "run")
+
+
+def test_a_cell_that_changes_the_states_shape_is_refused(cli, tmp_path):
+    (tmp_path / "flat.py").write_text("def cell(state, decay, drive):\n    return drive.sum(-1)\n")
+    assert (
+        "shape (2, 1, 64)"
+        in cli("info", "ssm-tiny", "--set", f"model.recurrence={tmp_path}/flat.py:cell", status=2).err
+    )
