@@ -49,16 +49,13 @@ class Ledger:
         spent, self._spent = self._spent, defaultdict(float)
         return {name: round(seconds, 6) for name, seconds in spent.items()}
 
-    def finish(self, calls: list[Call]) -> list[Line]:
-        """Wait for these calls, and count their steps, which share the time equally."""
-        calls = [call._replace(metrics=jax.device_get(call.metrics)) for call in calls]
-        now = time.perf_counter()
-        seconds, self._clock = (now - self._clock) / sum(call.steps for call in calls), now
-        return [
-            self._count({name: column.item(n) for name, column in call.metrics.items()}, seconds, call.ideal_seconds)
-            for call in calls
-            for n in range(call.steps)
-        ]
+    def finish(self, call: Call, also_done: int) -> list[Line]:
+        """Wait for a call and count its steps. They share the time equally with `also_done` later ones."""
+        metrics = jax.device_get(call.metrics)
+        seconds = (time.perf_counter() - self._clock) / (call.steps + also_done)
+        self._clock += seconds * call.steps
+        steps = ({name: column.item(n) for name, column in metrics.items()} for n in range(call.steps))
+        return [self._count(values, seconds, call.ideal_seconds) for values in steps]
 
     def _count(self, values: Line, seconds: float, ideal: float | None) -> Line:
         stage, progress, totals = self._stage, self._progress, self.totals

@@ -33,7 +33,7 @@ class StageLoop:
         self.run, self.stage, self.name = run, stage, stage.settings.name
         self.ledger = Ledger(stage, run.progress, position)
         self._programs: dict[tuple, _Program] = {}  # by the shapes of their inputs
-        self._running: list[Call] = []  # those that have no lines yet
+        self._running: Call | None = None  # its steps have no lines yet
         run.weights = stage.complete(run.weights)
         if run.budget is not None:
             needed = fit(stage, run.weights, run.budget)
@@ -62,9 +62,8 @@ class StageLoop:
                 with self._replacing_weights():
                     self.state, metrics = program.step(self.state, self.frozen, inputs)
                 # Metrics are read one call late, so the device works while the host logs.
-                if not metrics["loss"].is_ready():
-                    self._record(set(), advance)
-                self._running.append(Call(metrics, len(steps), program.ideal_seconds))
+                self._record(set(), advance, also_done=len(steps) * metrics["loss"].is_ready())
+                self._running = Call(metrics, len(steps), program.ideal_seconds)
                 run.saver.check()
                 overdue = time.monotonic() - run.saved_at >= 60 * (run.settings.save.every_minutes or math.inf)
                 stopping, overdue = hosts.agree(number, run.stop.reason is not None or ledger.gave_up, overdue)
@@ -126,11 +125,11 @@ class StageLoop:
         self.ledger.restart_clock()
         return _Program(compiled, ideal)
 
-    def _record(self, duties: set[str], advance: Advance) -> None:
-        calls, self._running = self._running, []
-        if not calls:
+    def _record(self, duties: set[str], advance: Advance, also_done: int = 0) -> None:
+        call, self._running = self._running, None
+        if call is None:
             return
-        lines, totals = self.ledger.finish(calls), self.ledger.totals
+        lines, totals = self.ledger.finish(call, also_done), self.ledger.totals
         held_out = f"  held out {loss:.3f}" if (loss := totals["scores"].get("loss", {}).get("value")) else ""
         speed = totals["tokens"] / totals["seconds"]
         advance(len(lines), f"loss {lines[-1]['loss']:.3f}{held_out}  {speed:,.0f} tokens/s")

@@ -77,7 +77,7 @@ def test_a_run_carries_its_code_and_runs_only_what_is_trusted(cli, tmp_path, mon
     command = poisoned(tmp_path, story(3000))
     cli(*command)
     (tmp_path / "poison.py").write_text(POISON + "# edited\n")
-    assert "objective.name was" in cli(*command, status=2).err
+    assert "poison.py, which stages.base.objective.name names, has been edited" in cli(*command, status=2).err
     (tmp_path / "poison.py").unlink()
     moved = shutil.move(tmp_path / "run", tmp_path / "moved")
     cli("resume", moved, "--steps", 31)
