@@ -34,12 +34,12 @@ from ssmjax.hardware.selection import use_device as use_device
 from ssmjax.inference.trained import TrainedModel as TrainedModel
 from ssmjax.models.contract import LanguageModel as LanguageModel
 from ssmjax.models.parameters import Parameter as Parameter
-from ssmjax.models.segments import Segments as Segments
 from ssmjax.objectives.contract import Objective as Objective
 from ssmjax.objectives.examples import ExampleObjective as ExampleObjective
 from ssmjax.ops.losses import cross_entropy as cross_entropy
 from ssmjax.ops.losses import mean as mean
 from ssmjax.ops.recurrences import Recurrence as Recurrence
+from ssmjax.ops.segments import Segments as Segments
 from ssmjax.reporting import Reporter as Reporter
 from ssmjax.runs.logs import read_metrics as read_metrics
 from ssmjax.settings.recipes import list_recipes as list_recipes

@@ -11,10 +11,10 @@ from jaxtyping import Array, Bool, Float, Int
 from ssmjax.arrays import Params, State
 from ssmjax.errors import UserError
 from ssmjax.models.parameters import Plan
-from ssmjax.models.segments import Segments
 from ssmjax.ops.exclusive import exclusive_cell
 from ssmjax.ops.products import product
 from ssmjax.ops.scans import Cell, ScanName
+from ssmjax.ops.segments import Segments
 from ssmjax.settings.validation import Count
 
 

@@ -22,10 +22,10 @@ from ssmjax.models.mixers.base import Mixer, Stream
 from ssmjax.models.mixers.recurrent import Recurrent
 from ssmjax.models.mixers.registry import MIXERS, build_mixer, read_options
 from ssmjax.models.parameters import Parameter, Plan, constant, taps, zeros
-from ssmjax.models.segments import Segments
 from ssmjax.ops.products import LowRank, activation_type, contract, product, scaled, stored, table_rows
 from ssmjax.ops.recurrences import find_recurrence
 from ssmjax.ops.scans import Cell
+from ssmjax.ops.segments import Segments
 from ssmjax.settings.validation import BelowOne, Count
 
 Noise = Array | None  # two random uint32 words, or None for no dropout

@@ -6,8 +6,8 @@ import pytest
 
 from ssmjax.models.mixers.registry import build_mixer
 from ssmjax.models.modern import Modern
-from ssmjax.models.segments import Segments
 from ssmjax.ops.chunked import Inputs, matrix_scan
+from ssmjax.ops.segments import Segments
 from tests.support import random_params
 
 pytestmark = pytest.mark.peers

@@ -11,8 +11,8 @@ from jaxtyping import Array, Float, Int
 from ssmjax.arrays import Params, Part, State
 from ssmjax.models.dlm import cells
 from ssmjax.models.dlm.model import DLM
-from ssmjax.models.segments import Segments
 from ssmjax.ops.exclusive import exclusive_cell
+from ssmjax.ops.segments import Segments
 
 
 class Memory(NamedTuple):

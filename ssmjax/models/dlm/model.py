@@ -14,9 +14,9 @@ from ssmjax.models.contract import LanguageModel
 from ssmjax.models.dlm import cells
 from ssmjax.models.dlm.denoiser import denoiser_plan
 from ssmjax.models.parameters import Parameter, Plan, constant, log_uniform, matrix, normal, zeros
-from ssmjax.models.segments import Segments
 from ssmjax.ops.products import product
 from ssmjax.ops.scans import find_scan
+from ssmjax.ops.segments import Segments
 from ssmjax.settings.validation import Count
 
 States = Float[Array, "time batch width"]

@@ -10,8 +10,8 @@ from jaxtyping import Array, Float
 from ssmjax.arrays import State
 from ssmjax.errors import UserError
 from ssmjax.models.mixers.base import Mixer, Stream
-from ssmjax.models.segments import Segments
 from ssmjax.ops.attention import Keys, Span, attend
+from ssmjax.ops.segments import Segments
 from ssmjax.settings.validation import Count, Natural, Positive
 
 Heads = Float[Array, "batch heads time size"]

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from ssmjax.arrays import Part, State
-from ssmjax.models.segments import Segments
+from ssmjax.ops.segments import Segments
 
 Stream = Float[Array, "batch time width"]
 

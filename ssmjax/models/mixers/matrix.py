@@ -15,9 +15,9 @@ from ssmjax.errors import UserError
 from ssmjax.models.layers import rms_norm, sigmoid
 from ssmjax.models.mixers.base import Mixer, Stream
 from ssmjax.models.parameters import Parameter, constant, log_uniform, zeros
-from ssmjax.models.segments import Segments
 from ssmjax.ops.chunked import Inputs, Matrices, matrix_scan, matrix_step
 from ssmjax.ops.products import LowRank, scaled
+from ssmjax.ops.segments import Segments
 from ssmjax.settings.validation import Count, Natural
 
 

@@ -13,7 +13,7 @@ from ssmjax import arrays
 from ssmjax.errors import UserError
 from ssmjax.models.mixers.base import Mixer, Stream
 from ssmjax.models.parameters import Parameter
-from ssmjax.models.segments import Segments
+from ssmjax.ops.segments import Segments
 
 
 class PluggedIn(Mixer):

@@ -9,9 +9,9 @@ from ssmjax.arrays import State
 from ssmjax.models.layers import rms_norm, sigmoid
 from ssmjax.models.mixers.base import Mixer, Stream
 from ssmjax.models.parameters import Parameter, log_uniform, taps
-from ssmjax.models.segments import Segments
 from ssmjax.ops.products import scaled
 from ssmjax.ops.recurrences import find_recurrence
+from ssmjax.ops.segments import Segments
 
 _TAPS = 3
 
