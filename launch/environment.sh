@@ -6,6 +6,8 @@
 
 root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
 
+pins_without_jax() { grep -Ev '^jax(lib)?==' "$root/constraints.txt"; }
+
 # use_environment [EXTRAS]: installs again only when the project's requirements have changed.
 use_environment() {
   local python=${PYTHON:-python3} folder=${SSMJAX_VENV:-$root/.venv} extras=${1:-}
@@ -24,7 +26,7 @@ use_environment() {
     if [[ $extras == *rocm* ]]; then
       # AMD's plugin trails JAX's releases, so it chooses the JAX.
       pins=$folder/constraints.txt
-      grep -Ev '^jax(lib)?==' "$root/constraints.txt" >"$pins"
+      pins_without_jax >"$pins"
     fi
     "$folder/bin/python" -m pip install --quiet --constraint "$pins" --editable "$root${extras:+[$extras]}" >&2
     echo "$wanted" >"$stamp"

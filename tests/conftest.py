@@ -1,8 +1,10 @@
 import gc
 import json
 import os
+import re
 import shutil
 import tempfile
+from importlib import metadata
 
 import pytest
 from hypothesis import settings
@@ -11,20 +13,37 @@ import ssmjax
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=50, database=None)
 settings.load_profile("seeded")
+OWN_ENVIRONMENT = {"browser", "gpu_compiler", "peers"}
 
 
 def pytest_configure(config):
-    """Keep the tests, and the processes they start, out of the user's caches. They share compiled programs."""
+    """Keep the tests, and the processes they start, out of the user's caches. They share compiled programs.
+
+    Several calls of pytest share those too, if SSMJAX_TEST_CACHE names a folder.
+    """
     gc.set_threshold(100_000)  # as the command line does: tracing makes many objects and little garbage
     if hasattr(config, "workerinput"):
         return
     cache = tempfile.mkdtemp(prefix="ssmjax-tests-")
     os.environ["SSMJAX_CACHE"] = cache
-    os.environ.pop("JAX_COMPILATION_CACHE_DIR", None)
+    shared = os.environ.get("SSMJAX_TEST_CACHE") or cache
+    os.environ["JAX_COMPILATION_CACHE_DIR"] = os.path.abspath(f"{shared}/jaxlib-{metadata.version('jaxlib')}")
     os.environ["JAX_COMPILATION_CACHE_MAX_SIZE"] = "-1"  # with a limit, each new entry reads all the others
     ssmjax.tune_process()  # as the command line does, so that runs here and in child processes agree bit for bit
     os.environ.setdefault("JAX_PLATFORMS", "cpu")
     config.add_cleanup(lambda: shutil.rmtree(cache, ignore_errors=True))
+
+
+def pytest_collection_modifyitems(config, items):
+    """A -m replaces the default one, so `-m numerical` alone would select the slow tests and PyTorch's too."""
+    named = set(re.findall(r"\w+", config.option.markexpr))
+
+    def is_wanted(item):
+        marks = {mark.name for mark in item.iter_markers()}
+        return not named or (marks & OWN_ENVIRONMENT or marks & {"slow"}) <= named
+
+    config.hook.pytest_deselected(items=[item for item in items if not is_wanted(item)])
+    items[:] = filter(is_wanted, items)
 
 
 @pytest.fixture(scope="session")

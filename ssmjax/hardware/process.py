@@ -14,10 +14,11 @@ def tune_process() -> None:
     """Make this process train as fast as the command line does. Call it before importing JAX."""
     heap.keep_freed_memory()
     os.environ.update(presets.merge([presets.WHOLE_SCANS], os.environ))
-    _drop_half_written(cache_folder("compiled"))
     os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(cache_folder("compiled")))
     os.environ.setdefault("JAX_COMPILATION_CACHE_MAX_SIZE", str(2**30))
     os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0.1")
+    if os.environ["JAX_COMPILATION_CACHE_MAX_SIZE"] != "-1":  # with no limit, JAX writes no time stamps at all
+        _drop_half_written(cache_folder("compiled"))
 
 
 def _drop_half_written(cache: Path) -> None:
