@@ -1,5 +1,6 @@
 """Tests whether a model keeps the contract, by reading the same random tokens in ways that must agree."""
 
+import bisect
 import functools
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
@@ -18,6 +19,8 @@ from ssmjax.ops.recurrences import Recurrence
 _ROWS, _AROUND = 4, 3  # and the tokens read before and after a call, to test the state that it takes and gives
 _LENGTH, _QUICK_LENGTH = 70, 12  # the first is past the end of a chunk of 64
 _TOLERANCE = 5e-4  # of the largest value expected
+_BACKWARD_LENGTH, _STRETCH = 285, 15  # past two chunks of 128, in stretches of tokens that are recomputed together
+_BACKWARD_TOLERANCE = 5e-3  # a gradient sums the rounding of every token
 
 # For each property: what to do about it in a mixer, and in a whole model.
 _REMEDIES = {
@@ -40,6 +43,10 @@ _REMEDIES = {
         "Correct forked_features, or delete it to get the default.",
     ),
     "gradients": ("Add an epsilon inside roots and norms, and mask before exp or a division, not after it.",) * 2,
+    "backward": (
+        "Look for a stop_gradient, a wrong custom_vjp or a lost state where one chunk hands over to the next.",
+    )
+    * 2,
     "scan": ("Make it equal the cell at every step, from a zero state where keep is 0, or leave the scan out.",) * 2,
 }
 
@@ -63,7 +70,9 @@ def check_model(
     basic = [trial.finite, trial.causality, trial.rows, trial.stepwise]
     if recurrence is not None and recurrence.scan is not None:
         basic.insert(0, functools.partial(_scan, recurrence, length))
-    others = [trial.padding, trial.resets, trial.forks] + ([] if quick else [trial.split, trial.gradients])
+    others = [trial.padding, trial.resets, trial.forks] + (
+        [] if quick else [trial.split, trial.gradients, trial.backward]
+    )
     for test in (*basic, *others):
         label = getattr(test, "__name__", "scan")
         try:
@@ -145,6 +154,21 @@ class _Trial:
                 return f"At the {kind} weights, the gradient of {broken[0]} is NaN or infinite."
         return None
 
+    def backward(self) -> str | None:
+        length = min(_BACKWARD_LENGTH, self.model.context_limit() or _BACKWARD_LENGTH)
+        length -= length % min(_STRETCH, length)
+        tokens, resets = self._random_tokens(length)[:2], np.zeros((2, length), bool)
+        stepped = _pulling(functools.partial(_logits_by_steps, self.model), self._params, tokens)
+        whole = _pulling(lambda params, *rows: self.model(params, rows[0], resets=rows[1])[0], self._params, tokens)
+        shape = (*tokens.shape, self._whole.shape[-1])
+        cotangent = self.random.standard_normal(shape, np.float32)
+        cause = _backward_gap(functools.partial(whole, None), functools.partial(stepped, resets), cotangent)
+        if cause or self.resets():  # broken resets have a finding of their own
+            return cause
+        resets[0, 3] = resets[1, length // 2] = True  # packed texts often take another path through the code
+        cause = _backward_gap(functools.partial(whole, resets), functools.partial(stepped, resets), cotangent)
+        return cause and f"{cause} That happens only with resets."
+
     @functools.cached_property
     def _initial(self) -> arrays.Params:
         return jax.device_put(draw(self.model.plan(), 0))
@@ -197,6 +221,57 @@ class _Trial:
         return _gap(found, expected)
 
 
+def _logits_by_steps(model: LanguageModel, params: arrays.Params, tokens: jax.Array, resets: jax.Array) -> jax.Array:
+    """A token at a time, in a form that has a gradient. Keeping every token's state could exhaust the memory."""
+    fresh = jax.tree.map(jnp.asarray, model.initial_state(len(tokens)))
+
+    def step(state: arrays.State, now: tuple[jax.Array, jax.Array]) -> tuple[arrays.State, jax.Array]:
+        state = jax.tree.map(lambda x, y: jnp.where(now[1], x.T, y.T).T, fresh, state)
+        logits, state = model(params, now[0][:, None], state)
+        return state, logits[:, 0]
+
+    stretches = tuple(it.T.reshape(-1, min(_STRETCH, it.shape[1]), len(it)) for it in (tokens, resets))
+    logits = jax.lax.scan(jax.checkpoint(functools.partial(jax.lax.scan, step)), fresh, stretches)[1]
+    return logits.reshape(-1, *logits.shape[2:]).swapaxes(0, 1)
+
+
+def _pulling(read: Callable, params: arrays.Params, tokens: np.ndarray) -> Callable:
+    """(resets, a cotangent of the logits) -> the logits, and each weight's gradient. The embedding's is the input's."""
+
+    @jax.jit
+    def pull(params: arrays.Params, tokens: jax.Array, resets: jax.Array | None, cotangent: jax.Array) -> tuple:
+        logits, backward = jax.vjp(lambda params: read(params, tokens, resets), params)
+        return logits, arrays.flatten(backward(cotangent)[0])
+
+    return lambda *given: jax.device_get(pull(params, tokens, *given))
+
+
+def _backward_gap(whole: Callable, stepped: Callable, cotangent: np.ndarray) -> str | None:
+    length = cotangent.shape[1]
+
+    def wrong(found: dict[str, np.ndarray], expected: dict[str, np.ndarray]) -> dict[str, float]:
+        # Some gradients are zero but for rounding, such as that of a bias on attention's keys.
+        floor = 1e-3 * max(np.abs(it).max() for it in expected.values()) + 1e-30
+        gaps = {name: np.abs(found[name] - it).max() / max(np.abs(it).max(), floor) for name, it in expected.items()}
+        return {name: gap for name, gap in gaps.items() if not gap <= _BACKWARD_TOLERANCE}
+
+    def is_wrong_up_to(position: int) -> bool:
+        early = cotangent * (np.arange(length) <= position)[:, None]
+        return bool(wrong(whole(early)[1], stepped(early)[1]))
+
+    (logits, found), (expected_logits, expected) = whole(cotangent), stepped(cotangent)
+    if gap := _gap(logits, expected_logits, _BACKWARD_TOLERANCE):
+        return f"Over {length} tokens, reading whole differs from reading a token at a time {gap}."
+    if not (gaps := wrong(found, expected)):
+        return None
+    worst, start = max(gaps, key=gaps.__getitem__), bisect.bisect(range(length - 1), False, key=is_wrong_up_to)
+    return (
+        "Its logits are right but its gradients are not, so training would learn something else. From position "
+        f"{start} on, reading whole gives other gradients than reading a token at a time: for {len(gaps)} of "
+        f"{len(expected)} weights, and most for {worst}, by {gaps[worst]:.0%} of its largest entry."
+    )
+
+
 def _scan(recurrence: Recurrence, length: int) -> str | None:
     random, shape = np.random.default_rng(0), (length, _ROWS, 2, 8)
     initial, drive, cotangents = (random.standard_normal(size, np.float32) for size in (shape[1:], shape, shape))
@@ -216,7 +291,7 @@ def _scan(recurrence: Recurrence, length: int) -> str | None:
     return None
 
 
-def _gap(found: Any, expected: Any) -> str | None:
+def _gap(found: Any, expected: Any, tolerance: float = _TOLERANCE) -> str | None:
     """How far apart they are, in words, unless it is only rounding."""
     gap, size = np.abs(np.asarray(found) - expected).max(), np.abs(expected).max()
-    return None if gap <= _TOLERANCE * size else f"by {gap:.2g} (among values up to {size:.2g})"
+    return None if gap <= tolerance * size else f"by {gap:.2g} (among values up to {size:.2g})"

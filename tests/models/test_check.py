@@ -46,6 +46,37 @@ class Average(nn.Module):
         return nn.Dense(self.width, kernel_init=nn.initializers.zeros)(y), state  # at first it hides every fault
 
 
+class Chunked(nn.Module):
+    width: int
+    chunk: int = 64
+    fault: str = ""
+
+    def initial_state(self, batch_size):
+        return jnp.zeros((batch_size, self.width))
+
+    @nn.compact
+    def __call__(self, x, state, segments):
+        def step(h, x):
+            return (0.9 * h + 0.1 * x,) * 2
+
+        fault, parts = self.fault, []
+        if fault == "input" and x.shape[1] > 1:
+            x = jax.lax.stop_gradient(x)
+        if segments.lengths is not None or segments.forks is not None:
+            state, y = segments.scan(step, state, x)
+            return nn.Dense(self.width)(y), state
+        for start in range(0, x.shape[1], self.chunk):
+            part = x[:, start : start + self.chunk]
+            resets = None if segments.resets is None else segments.resets[:, start : start + self.chunk]
+            if start and (fault == "cut" or (fault == "packed" and resets is not None)):
+                state = jax.lax.stop_gradient(state)
+            if start and fault == "lost":
+                state = 0 * state
+            state, y = ssmjax.Segments(part.shape[:2], resets=resets).scan(step, state, part)
+            parts.append(y)
+        return nn.Dense(self.width)(jnp.concatenate(parts, 1)), state
+
+
 def cell(state, decay, drive):
     return decay * state + drive
 
@@ -72,7 +103,7 @@ class Sums(ssmjax.LanguageModel):
     def logits(self, params, features):
         return features
 """
-ALL = {"finite", "causality", "rows", "stepwise", "split", "padding", "resets", "forks", "gradients"}
+ALL = {"finite", "causality", "rows", "stepwise", "split", "padding", "resets", "forks", "gradients", "backward"}
 
 
 @pytest.fixture
@@ -106,6 +137,24 @@ def test_each_fault_of_a_mixer_is_named(fault, failed, words, file):
 
 
 @pytest.mark.parametrize(
+    ("fault", "chunk", "words"),
+    [
+        ("cut", 64, "From position 64 on"),
+        ("cut", 128, "From position 128 on"),
+        ("input", 64, "From position 0 on"),
+        ("packed", 128, "only with resets"),
+        ("lost", 128, "Over 285 tokens"),
+    ],
+)
+@pytest.mark.slow
+def test_a_fault_between_chunks_is_named_and_placed(fault, chunk, words, file):
+    options = {"model.mixer_options.fault": fault, "model.mixer_options.chunk": chunk, "model.width": 8}
+    problems = ssmjax.check(f"{file}:Chunked", settings=options)["problems"]
+    assert list(problems) == ["backward"]
+    assert words in problems["backward"] and "stop_gradient" in problems["backward"]
+
+
+@pytest.mark.parametrize(
     ("name", "failed", "words"),
     [
         ("peeking", ["rows"], "other rows"),
@@ -122,6 +171,7 @@ def test_cells_scans_and_whole_models_are_checked(name, failed, words, file, cli
 @pytest.mark.slow
 def test_sound_code_passes(file, cli, tmp_path):
     assert "keeps the contract" in cli("check", f"{file}:Average").out
+    assert set(ssmjax.check(f"{file}:Chunked")["passed"]) == ALL
     assert set(ssmjax.check(f"{manual_example('bigram.py', tmp_path)}:Bigram")["passed"]) == ALL
     assert set(ssmjax.check("exclusive")["passed"]) == ALL | {"scan"}
 
