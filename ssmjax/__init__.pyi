@@ -38,6 +38,7 @@ from ssmjax.objectives.contract import Objective as Objective
 from ssmjax.objectives.examples import ExampleObjective as ExampleObjective
 from ssmjax.ops.losses import cross_entropy as cross_entropy
 from ssmjax.ops.losses import mean as mean
+from ssmjax.ops.matrix.recurrence import matrix_recurrence as matrix_recurrence
 from ssmjax.ops.recurrences import Recurrence as Recurrence
 from ssmjax.ops.segments import Segments as Segments
 from ssmjax.reporting import Reporter as Reporter

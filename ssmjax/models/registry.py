@@ -19,7 +19,7 @@ from ssmjax.settings import plugins
 from ssmjax.settings.schema import Settings
 
 MODELS: dict[str, type[LanguageModel]] = {"dlm": DLM, "ssm": SSM, "gpt": GPT, "stack": Modern}
-_OF_THE_RUN = ("precision", "rematerialize", "scan", "fused_attention")
+_OF_THE_RUN = ("precision", "rematerialize", "scan", "fused_attention", "matrix_kernel")
 # Far beyond any real model. Past these, merely listing the weights could exhaust the memory.
 _LARGEST = {"depth": 2**12, "width": 2**20, "expansion": 2**10} | dict.fromkeys(
     ("mlp_width", "context", "vocabulary_size"), 2**31 - 1

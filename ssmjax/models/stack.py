@@ -22,6 +22,8 @@ from ssmjax.models.mixers.base import Mixer, Stream
 from ssmjax.models.mixers.recurrent import Recurrent
 from ssmjax.models.mixers.registry import MIXERS, build_mixer, read_options
 from ssmjax.models.parameters import Parameter, Plan, constant, taps, zeros
+from ssmjax.ops.matrix import recurrence
+from ssmjax.ops.matrix.recurrence import MatrixCall
 from ssmjax.ops.products import LowRank, activation_type, contract, product, scaled, stored, table_rows
 from ssmjax.ops.recurrences import find_recurrence
 from ssmjax.ops.scans import Cell
@@ -44,7 +46,9 @@ class Stack(LanguageModel):
     mixer_options: dict[str, Any] = field(default_factory=dict, hash=False)
     without_mlp: tuple[str, ...] = ("mamba2",)  # the mixers whose blocks have no MLP
     dropout: BelowOne = 0.0
-    fused_attention: tuple[str, ...] = ()  # like `scan`, it belongs to the run and is not stored
+    # Like `scan`, these two belong to the run and are not stored.
+    fused_attention: tuple[str, ...] = ()
+    matrix_kernel: bool = False
 
     @property
     @abstractmethod
@@ -86,6 +90,14 @@ class Stack(LanguageModel):
     def _scan_cells(self) -> list[Cell]:
         recurrences = [find_recurrence(it.recurrence) for it in self._mixers.values() if isinstance(it, Recurrent)]
         return [it.cell for it in recurrences if it.has_kernel]
+
+    def matrix_calls(self) -> list[MatrixCall]:
+        """Each kind of call that its mixers make to `matrix_recurrence`. Tracing them finds a plug-in's too."""
+        calls: list[MatrixCall] = []
+        with recurrence.defaults(recurrence.Defaults(notice=lambda call: calls.append(call))):
+            for mixer in self._mixers.values():
+                jax.eval_shape(functools.partial(mixer.init, jax.random.key(0)), *mixer.example(time=2))
+        return list(dict.fromkeys(calls))
 
     def key_heads(self) -> tuple[int, int] | None:
         """How many heads of keys its attention has, and their size."""
@@ -250,7 +262,9 @@ class Stack(LanguageModel):
         def mix(x: Stream) -> Any:
             own = {key: value for key, value in state.items() if key != "mlp"}
             keys = {} if noise is None else {"dropout": jax.random.wrap_key_data(noise, impl="threefry2x32")}
-            return mixer.apply({"params": weights}, x, own, segments, rngs=keys)
+            form: recurrence.Form = "kernel" if self.matrix_kernel else "chunked"
+            with recurrence.defaults(recurrence.Defaults(form, self.precision)):
+                return mixer.apply({"params": weights}, x, own, segments, rngs=keys)
 
         @jax.named_scope("mlp")
         def mlp(x: Stream) -> tuple[Stream, State]:

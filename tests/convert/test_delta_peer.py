@@ -4,9 +4,9 @@ import jax
 import numpy as np
 import pytest
 
+import ssmjax
 from ssmjax.models.mixers.registry import build_mixer
 from ssmjax.models.modern import Modern
-from ssmjax.ops.chunked import Inputs, matrix_scan
 from ssmjax.ops.segments import Segments
 from tests.support import random_params
 
@@ -31,15 +31,16 @@ def test_the_delta_rule_gives_the_same_outputs_state_and_gradients(reference):
         np.float32(it) for it in (chance.normal(size=(2, 3, 16, 8)), query, key, chance.normal(size=(*rows, 8)), *gates)
     ]
 
-    def ours(state, query, *others):
-        found = matrix_scan(state, Inputs(query / 16**0.5, *others), chunk=32)  # theirs scales the query itself
+    def ours(state, query, key, value, log_decay, beta):
+        query, beta = query / 16**0.5, beta[..., None]  # theirs scales the query itself
+        found = ssmjax.matrix_recurrence(query, key, beta * value, log_decay, beta * key, state=state)
         return sum(jax.numpy.sin(it).sum() for it in found), found
 
     gradients, found = jax.jit(jax.grad(ours, range(6), has_aux=True))(*given)
     tensors = [torch.tensor(it, requires_grad=True) for it in given]
     outputs, state = getattr(qwen, reference)(*tensors[1:], initial_state=tensors[0], output_final_state=True)
     (outputs.sin().sum() + state.sin().sum()).backward()
-    for pair in zip((*found, *gradients), (state, outputs, *(it.grad for it in tensors)), strict=True):
+    for pair in zip((*found, *gradients), (outputs, state, *(it.grad for it in tensors)), strict=True):
         assert_close(*pair)
 
 

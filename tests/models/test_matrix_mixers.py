@@ -1,4 +1,4 @@
-"""What is particular to Mamba-2 and DeltaNet. The contract suite has the rest."""
+"""What is particular to the matrix mixers. The contract suite has the rest."""
 
 import jax
 import jax.numpy as jnp
@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from ssmjax import UserError
-from ssmjax.models.mixers.matrix import _silu
+from ssmjax.models.mixers.matrix import silu
 from ssmjax.models.mixers.registry import build_mixer
 from ssmjax.models.modern import Modern
 from ssmjax.models.parameters import draw
@@ -14,14 +14,14 @@ from ssmjax.settings.schema import OptimizerSettings
 from ssmjax.training.optimizers import build_optimizer
 from tests.support import random_params
 
-BOTH = pytest.mark.parametrize("name", ["mamba2", "deltanet"])
+EACH = pytest.mark.parametrize("name", ["mamba2", "deltanet", "kda", "deltaproduct"])
 
 
 def model_of(name, width=16, **options):
     return Modern(vocabulary_size=11, depth=1, width=width, mixers=(name,), mixer_options=options)
 
 
-@BOTH
+@EACH
 def test_heads_start_with_a_spread_of_memories(name):
     weights = draw(model_of(name, width=256, head_size=1).plan(), 0)["block_0"]
     steps, rates = np.log1p(np.exp(weights["step_bias"])), np.exp(weights["log_rate"])
@@ -30,7 +30,7 @@ def test_heads_start_with_a_spread_of_memories(name):
     assert (weights["skip" if name == "mamba2" else "output_gain"] == 1).all()
 
 
-@BOTH
+@EACH
 def test_weight_decay_spares_the_vectors(name):
     model = model_of(name)
     params, optimizer = random_params(model), build_optimizer(OptimizerSettings(name="adamw", weight_decay=0.1), model)
@@ -38,7 +38,7 @@ def test_weight_decay_spares_the_vectors(name):
         0
     ]
     decayed = {key for key, it in updates["block_0"].items() if np.any(jax.tree.leaves(it))}
-    assert decayed - {"gate", "up", "down"} == {"input", "taps", "output"}
+    assert decayed - {"gate", "up", "down", "step", "output_gate"} == {"input", "taps", "output"}
 
 
 @pytest.mark.parametrize(("negative", "expected"), [(False, 0), (True, -1)])
@@ -56,7 +56,7 @@ def test_only_negative_eigenvalues_flip_what_a_key_finds(negative, expected):
 
 def test_silu_and_its_gradient_hold_at_extremes():
     x = np.float32([-1e4, -90, -80, -20, -1.3, 0, 0.4, 20, 90, 1e4])
-    found, expected = (jax.jit(jax.vmap(jax.value_and_grad(it)))(x) for it in (_silu, jax.nn.silu))
+    found, expected = (jax.jit(jax.vmap(jax.value_and_grad(it)))(x) for it in (silu, jax.nn.silu))
     np.testing.assert_allclose(jnp.stack(found), jnp.stack(expected), rtol=1e-5, atol=1e-6)
 
 
@@ -70,7 +70,7 @@ def test_the_default_head_size_fits_the_width(name, width, size):
     [
         ("deltanet", {"head_size": 32}, "head_size is 32, but it must divide deltanet's inner width, 16"),
         ("mamba2", {"head_size": 8, "groups": 3}, "groups is 3, but it must divide 4"),
-        ("mamba2", {"chunk": 0}, "chunk.*at least 1"),
+        ("mamba2", {"chunk": -1}, "chunk.*at least 0"),
     ],
 )
 def test_mistakes_are_refused(name, options, message):

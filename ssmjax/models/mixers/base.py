@@ -44,10 +44,10 @@ class Mixer(nn.Module):
         return self.model.dense(self.weight(name, self.model.design.linear(x.shape[-1], outputs, residual)), x)
 
     @nn.nowrap
-    def example(self) -> tuple[Any, State, Segments]:
+    def example(self, time: int = 1) -> tuple[Any, State, Segments]:
         """The shapes of a call's arguments, which allocate nothing."""
-        x = jax.ShapeDtypeStruct((2, 1, self.model.width), jnp.float32)
-        return x, jax.eval_shape(lambda: self.initial_state(2)), Segments((2, 1))
+        x = jax.ShapeDtypeStruct((2, time, self.model.width), jnp.float32)
+        return x, jax.eval_shape(lambda: self.initial_state(2)), Segments((2, time))
 
     @nn.nowrap
     def plan(self) -> Part:

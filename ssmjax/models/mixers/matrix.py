@@ -1,4 +1,4 @@
-"""Mixers with a matrix for each head's state: Mamba-2 and Gated DeltaNet. `ops/chunked.py` has their recurrences."""
+"""What the layers over `matrix_recurrence` share: one projection, a short convolution, and Mamba's decay."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -12,19 +12,18 @@ from jaxtyping import Array, Float
 
 from ssmjax.arrays import State
 from ssmjax.errors import UserError
-from ssmjax.models.layers import rms_norm, sigmoid
+from ssmjax.models.layers import rms_norm
 from ssmjax.models.mixers.base import Mixer, Stream
 from ssmjax.models.parameters import Parameter, constant, log_uniform, zeros
-from ssmjax.ops.chunked import Inputs, Matrices, matrix_scan, matrix_step
 from ssmjax.ops.products import LowRank, scaled
 from ssmjax.ops.segments import Segments
 from ssmjax.settings.validation import Count, Natural
 
 
-class _MatrixMixer(Mixer):
+class MatrixMixer(Mixer):
     head_size: Natural = 0  # 0: 64, halved until it divides the inner width
     taps: Count = 4
-    chunk: Count = 64
+    chunk: Natural = 0  # 0: the quickest for the recurrence and the device
 
     needs_positions = False
 
@@ -46,13 +45,13 @@ class _MatrixMixer(Mixer):
         return self.inner_width // self.head_size
 
     @nn.nowrap
-    def _empty_state(self, batch_size: int, groups: int, key_size: int, convolved: int) -> State:
+    def empty_state(self, batch_size: int, groups: int, key_size: int, convolved: int) -> State:
         matrices = (batch_size, groups, key_size, self.inner_width // groups)
         history = [np.zeros((batch_size, convolved), np.float32)] * (self.taps - 1)
         return {"matrices": np.broadcast_to(np.float32(0), matrices), "history": history}
 
     @nn.nowrap
-    def _project(self, x: Stream, sizes: Sequence[int]) -> list[Array]:
+    def project(self, x: Stream, sizes: Sequence[int]) -> list[Array]:
         """The pieces of one linear map. Cutting up its weights or its result copies them, so it cuts the smaller."""
         weights = self.weight("input", self.model.design.linear(x.shape[-1], sum(sizes), False))
         is_adapted = isinstance(weights.get("weight") if isinstance(weights, Mapping) else weights, LowRank)
@@ -61,7 +60,7 @@ class _MatrixMixer(Mixer):
         return [self.model.dense(piece, x) for piece in _cut(weights, sizes)]
 
     @nn.nowrap
-    def _convolve(
+    def convolve(
         self, pieces: Sequence[Array], state: State, segments: Segments, bias: bool
     ) -> tuple[list[Array], State]:
         """silu of a short convolution of each piece, and the next history."""
@@ -73,100 +72,26 @@ class _MatrixMixer(Mixer):
         if bias:
             biases = _cut(self.weight("taps_bias", Parameter((sum(sizes),), zeros)), sizes)
             pieces = tuple((it + bias).astype(it.dtype) for it, bias in zip(pieces, biases, strict=True))
-        mixed = [_silu(it) for it in pieces]
+        mixed = [silu(it) for it in pieces]
         return mixed, jax.tree.map(lambda *each: jnp.concatenate(each, axis=-1), *history)
 
     @nn.nowrap
-    def _step_and_log_decay(self, x: Float[Array, "batch time heads"]) -> tuple[Array, Array]:
-        """Mamba's dt and g. Their weights are vectors, so they get no weight decay."""
-        step = jax.nn.softplus(x + self.weight("step_bias", Parameter((self.heads,), _step_bias)))
-        return step, -jnp.exp(self.weight("log_rate", Parameter((self.heads,), _log_rate))) * step
+    def step_and_log_decay(self, x: Float[Array, "batch time steps"]) -> tuple[Array, Array]:
+        """Mamba's dt and g, as [batch, time, heads, steps of a head]. As vectors, their weights get no weight decay."""
+        step = self.by_head(jax.nn.softplus(x + self.weight("step_bias", Parameter(x.shape[-1:], _step_bias))))
+        return step, scaled(step, -jnp.exp(self.weight("log_rate", Parameter((self.heads,), _log_rate)))[:, None])
 
     @nn.nowrap
-    def _scan(self, state: Matrices, inputs: Inputs, segments: Segments) -> tuple[Matrices, Array]:
-        with jax.named_scope("scan"):
-            inputs = jax.tree.map(lambda it: it.astype(jnp.float32), inputs)
-            if segments.shape[1] == 1:
-                return segments.scan(matrix_step, state, inputs)
-            marks = segments.lengths, segments.resets, segments.forks
-            return matrix_scan(state, inputs, *marks, chunk=self.chunk, precision=self.model.precision)
+    def by_head(self, x: Array) -> Array:
+        return x.reshape(*x.shape[:2], self.heads, -1)
 
     @nn.nowrap
-    def _normalize(self, x: Array) -> Array:
+    def normalize(self, x: Array) -> Array:
         return rms_norm(x, self.model.design.norm_epsilon)
 
-
-class Mamba2(_MatrixMixer):
-    state_size: Count = 128
-    groups: Count = 1
-    inner_expansion: Count = 2
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        if self.heads % self.groups:
-            raise UserError(f"model.mixer_options.groups is {self.groups}, but it must divide {self.heads}, the heads.")
-
-    @property
-    def inner_width(self) -> int:
-        return self.inner_expansion * self.model.width
-
-    @property
-    def _convolved(self) -> int:
-        return self.inner_width + 2 * self.groups * self.state_size
-
-    def initial_state(self, batch_size: int) -> State:
-        return self._empty_state(batch_size, self.groups, self.state_size, self._convolved)
-
-    @nn.compact
-    def __call__(self, x: Stream, state: State, segments: Segments) -> tuple[Stream, State]:
-        inner, keys, grouped = self.inner_width, self.groups * self.state_size, (*x.shape[:2], self.groups, -1)
-        with jax.named_scope("mixer"):
-            gate, *mixed, step = self._project(x, [inner, inner, keys, keys, self.heads])
-            (value, key, query), history = self._convolve(mixed, state, segments, bias=True)
-            value, key, query = (
-                value.reshape(*x.shape[:2], self.heads, -1),
-                key.reshape(grouped),
-                query.reshape(grouped),
-            )
-            step, log_decay = self._step_and_log_decay(step)
-        matrices, found = self._scan(
-            state["matrices"], Inputs(query, key, scaled(value, step[..., None]), log_decay), segments
-        )
-        with jax.named_scope("output"):
-            found += self.weight("skip", Parameter((self.heads,), constant(1)))[:, None] * value
-            found = found.reshape(gate.shape) * _silu(gate)
-            found = self._normalize(found.reshape(-1, inner // self.groups)).reshape(gate.shape)
-            found = scaled(found, self.weight("output_gain", Parameter((inner,), constant(1))))
-            return self.dense("output", found, x.shape[-1], residual=True), {"matrices": matrices, "history": history}
-
-
-class DeltaNet(_MatrixMixer):
-    chunk: Count = 32
-    negative_eigenvalues: bool = False
-
-    def initial_state(self, batch_size: int) -> State:
-        return self._empty_state(batch_size, self.heads, self.head_size, 3 * self.inner_width)
-
-    @nn.compact
-    def __call__(self, x: Stream, state: State, segments: Segments) -> tuple[Stream, State]:
-        width, by_head = self.inner_width, (*x.shape[:2], self.heads, -1)
-        with jax.named_scope("mixer"):
-            *mixed, gate, beta, step = self._project(x, [width] * 4 + [self.heads] * 2)
-            mixed, history = self._convolve(mixed, state, segments, bias=False)
-            query, key, value = (it.reshape(by_head) for it in mixed)
-            beta = sigmoid(beta.astype(jnp.float32)) * (2 if self.negative_eigenvalues else 1)
-            inputs = Inputs(  # each head is a group of its own
-                _unit(query) * self.head_size**-0.5,
-                _unit(key),
-                value,
-                self._step_and_log_decay(step)[1],
-                beta,
-            )
-        matrices, found = self._scan(state["matrices"], inputs, segments)
-        with jax.named_scope("output"):
-            gain = self.weight("output_gain", Parameter((self.head_size,), constant(1)))
-            found = scaled(self._normalize(found), gain).reshape(x.shape) * _silu(gate)
-            return self.dense("output", found, width, residual=True), {"matrices": matrices, "history": history}
+    @nn.nowrap
+    def gain(self, size: int) -> Array:
+        return self.weight("output_gain", Parameter((size,), constant(1)))
 
 
 def _cut(tree: Any, sizes: Sequence[int]) -> list[Any]:
@@ -181,14 +106,14 @@ def _taps(random: np.random.Generator, shape: tuple[int, ...]) -> np.ndarray:
 
 
 @jax.custom_jvp
-def _silu(x: Array) -> Array:
+def silu(x: Array) -> Array:
     """Its gradient needs no `x`, so XLA does not compute the convolution again for it."""
     return x / (1 + _odds_against(x))
 
 
-@_silu.defjvp
+@silu.defjvp
 def _silu_tangent(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
-    y, odds = _silu(*primals), _odds_against(*primals)
+    y, odds = silu(*primals), _odds_against(*primals)
     return y, tangents[0] / (1 + odds) * (1 + y * odds)
 
 
@@ -196,7 +121,7 @@ def _odds_against(x: Array) -> Array:
     return jnp.exp(jnp.minimum(-x, 80))  # finite in float32
 
 
-def _unit(x: Array) -> Array:
+def unit(x: Array) -> Array:
     x = x.astype(jnp.float32)
     return x * jax.lax.rsqrt(jnp.sum(x * x, axis=-1, keepdims=True) + 1e-6)
 

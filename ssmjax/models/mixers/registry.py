@@ -11,7 +11,9 @@ import flax.linen as nn
 from ssmjax.errors import UserError, unknown
 from ssmjax.models.mixers.attention import Attention
 from ssmjax.models.mixers.base import Mixer
-from ssmjax.models.mixers.matrix import DeltaNet, Mamba2
+from ssmjax.models.mixers.deltanet import DeltaNet, DeltaProduct
+from ssmjax.models.mixers.kda import KDA
+from ssmjax.models.mixers.mamba2 import Mamba2
 from ssmjax.models.mixers.plugged_in import PluggedIn
 from ssmjax.models.mixers.recurrent import Recurrent
 from ssmjax.models.user_code import blaming_code
@@ -19,7 +21,14 @@ from ssmjax.ops.recurrences import RECURRENCES, check_recurrence
 from ssmjax.settings import plugins
 from ssmjax.settings.validation import build
 
-MIXERS: dict[str, Any] = {**RECURRENCES, "mamba2": Mamba2, "deltanet": DeltaNet, "attention": Attention}
+MIXERS: dict[str, Any] = {
+    **RECURRENCES,
+    "mamba2": Mamba2,
+    "deltanet": DeltaNet,
+    "kda": KDA,
+    "deltaproduct": DeltaProduct,
+    "attention": Attention,
+}
 
 
 def build_mixer(name: str, model: Any) -> Mixer:
