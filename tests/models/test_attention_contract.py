@@ -15,8 +15,6 @@ from tests.models.test_contract import (  # noqa: F401  (pytest collects them he
 )
 from tests.support import random_params
 
-pytestmark = pytest.mark.numerical
-
 
 @pytest.fixture(scope="module", params=[0, 7], ids="window {}".format)
 def subject(request):

@@ -19,7 +19,6 @@ from ssmjax.models.ssm import SSM
 from ssmjax.settings import plugins
 from tests.support import DELTA, random_params
 
-pytestmark = pytest.mark.numerical
 HYBRID = {"vocabulary_size": 260, "width": 12, "heads": 2, "context": 1101}
 plugins.trust({"model.mixers": [DELTA]})
 EXAMPLES = {
