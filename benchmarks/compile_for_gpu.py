@@ -25,7 +25,7 @@ from jax.experimental import topologies
 import ssmjax
 from ssmjax.hardware import peaks
 from ssmjax.hardware.memory import memory_needed
-from ssmjax.ops import trials
+from ssmjax.ops import verdicts
 from ssmjax.settings import recipes
 from ssmjax.training.experiment import Experiment
 from ssmjax.training.fitting import fit, stage_budget
@@ -68,6 +68,11 @@ def description(card: Card) -> str:
     )
 
 
+def _assumed(trials: list[Any], announce: Any) -> list[verdicts.Verdict]:
+    """No trial can run here. Our kernels count as having passed, and cuDNN, which needs a card to compile, not."""
+    return [verdicts.Verdict(wins=it.kernel != "cudnn", matches=True, reason="assumed") for it in trials]
+
+
 @contextlib.contextmanager
 def pretending(card: Card, count: int = 1) -> Iterator[list[Any]]:
     """ssmjax sees `count` of these cards, and so makes the choices that it would make on them."""
@@ -80,8 +85,7 @@ def pretending(card: Card, count: int = 1) -> Iterator[list[Any]]:
         memory_stats=lambda: {"bytes_limit": int(0.75 * card.memory)},  # what JAX takes by default
     )
     seen = {"devices": devices.devices, "local_devices": [first], "device_count": count, "default_backend": "gpu"}
-    # No trial can run here. Our kernels count as having passed theirs, and cuDNN, which needs a card to compile, not.
-    verdict = mock.patch.object(trials, "verdict", lambda subject, trial: ("cudnn" not in subject, "assumed"))
+    verdict = mock.patch.object(verdicts, "verdicts", _assumed)
     answers = mock.patch.multiple(jax, **{name: mock.Mock(return_value=it) for name, it in seen.items()})
     mesh = jax.sharding.Mesh(devices.devices, ["cards"]).abstract_mesh  # Pallas reads the kind of card from this
     with answers, verdict, jax.sharding.use_abstract_mesh(mesh):
@@ -96,6 +100,8 @@ def plan(recipe: str, changes: dict[str, Any]) -> tuple[Experiment, Any]:
     sizes = {"model.vocabulary_size": int(size)} if kind == "bpe" and "vocabulary_size" not in settings.model else {}
     plain = {"data.tokenizer": "ascii" if kind == "ascii" else "byte", "accumulation": 1}
     experiment = Experiment(recipes.change(settings, sizes | plain), None, ssmjax.Reporter())
+    if faults := [it.line for it in experiment.kernels if it.is_fault]:  # the counts would be the plain form's
+        raise ssmjax.UserError(" ".join(faults))
     zeros = jax.tree.map(
         lambda it: np.broadcast_to(np.float32(0), it.shape),
         {part: it for stage in experiment.stages for part, it in stage.plan.items()},
@@ -113,6 +119,7 @@ def measure(stage: Stage, weights: Any, memory: str | None) -> dict[str, Any]:
         "tokens": stage.settings.batch_size * stage.settings.seq_len,
         "micro_batch": stage.micro_batch,
         **{name: getattr(stage.model, name) for name in ("precision", "scan", "rematerialize")},
+        "matrix": "kernel" if getattr(stage.model, "matrix_kernel", False) else "plain",
         "attention": next(iter(getattr(stage.model, "fused_attention", ())), "plain"),
         "memory_bytes": sum(memory_needed(compiled)),
         "launches": cost.launches.total(),
@@ -129,7 +136,9 @@ def measure(stage: Stage, weights: Any, memory: str | None) -> dict[str, Any]:
 def show(report: dict[str, Any]) -> None:
     print(
         "{recipe}, stage {stage}, on {devices} x {card}: {tokens:,} tokens, {micro_batch} rows at a time, in "
-        "{precision}; scan {scan}, attention {attention}, rematerialize {rematerialize}".format(**report)
+        "{precision}; scan {scan}, matrix {matrix}, attention {attention}, rematerialize {rematerialize}".format(
+            **report
+        )
     )
     print(f"  {report['memory_bytes'] / 1e9:.2f} GB of memory, {report['launches']:,} launches, ", end="")
     print(f"{report['bytes_moved'] / 1e9:.1f} GB moved; the products' floor is ", end="")

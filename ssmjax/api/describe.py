@@ -12,6 +12,7 @@ from ssmjax.data.tokenizers import bpe_size, is_learned, named_tokenizer
 from ssmjax.data.tokenizers.extending import with_tokens
 from ssmjax.errors import UserError
 from ssmjax.inference.trained import TrainedModel
+from ssmjax.models.kernel_choice import without_kernels
 from ssmjax.models.registry import build_model, model_settings
 from ssmjax.objectives.registry import build_objective
 from ssmjax.reporting import Reporter
@@ -44,7 +45,8 @@ def describe(
         raise UserError(f"The settings of the run {source} are fixed. Leave --set out.")
     if trained:
         chosen, size = trained.settings, trained.tokenizer.vocabulary_size
-    model = build_model(chosen, size) if chosen.model else None  # some recipes take theirs from --init-from
+    # Some recipes take their model from --init-from.
+    model = without_kernels(build_model(chosen, size)) if chosen.model else None
     plan = model.plan() if model else {}
     weights = trained.params if trained else plan
     parts = {name: arrays.count(weights[name]) for name in plan if name in weights}

@@ -15,7 +15,9 @@ from ssmjax.errors import UserError
 from ssmjax.hardware import machine, selection
 from ssmjax.reporting import Reporter
 
-_PACKAGES = re.compile(r"ssmjax$|jax(lib)?$|jax-(cuda|rocm)|libtpu|rocm-sdk-core|flax$|optax$|orbax-check|numpy$")
+_PACKAGES = re.compile(
+    r"ssmjax$|jax(lib)?$|jax-(cuda|rocm)|libtpu|rocm-sdk-core|flax$|optax$|orbax-check|numpy$|triton$"
+)
 _SECONDS_ALLOWED = 900
 _CHILD = (
     "import sys, ssmjax; ssmjax.tune_process(); ssmjax.use_device(sys.argv[1]);"
@@ -34,6 +36,7 @@ def doctor(device: str | None = None, *, bench: bool = False, reporter: Reporter
     flags = variables.get("XLA_FLAGS", os.environ.get("XLA_FLAGS", "")).split()
     rejected = rejected_flags(flags)
     problems = [{"cause": f"XLA rejects {flag}.", "remedy": "Remove it from XLA_FLAGS."} for flag in rejected]
+    warnings = [{"cause": cause, "remedy": remedy} for cause, remedy in advice.hazards(name, variables)]
     results: dict[str, Any] = {}
     try:
         selection.check_present(name, variables)
@@ -41,12 +44,12 @@ def doctor(device: str | None = None, *, bench: bool = False, reporter: Reporter
         cause, _, remedy = str(error).partition(". ")
         problems.append({"cause": f"{cause}.", "remedy": remedy})
     else:
-        checks = ["devices", "scan", "products", *(["training_speed", "scan_speed"] if bench else [])]
+        checks = ["devices", "scan", "products", "kernels", *(["training_speed", "scan_speed"] if bench else [])]
         reporter.note(f"Checking {', '.join(checks)} ...")
         accepted = {"XLA_FLAGS": " ".join(flag for flag in flags if flag not in rejected)}
         accepted["JAX_TRACEBACK_FILTERING"] = "off"  # or the last line is JAX's note about filtering
         results, problem = _run_checks(name, checks, accepted)
-        if problem and "products" in results and bench and "training_speed" not in results:
+        if problem and "kernels" in results and bench and "training_speed" not in results:
             # A kernel's crash must not cost the figure, and training without them shows whether one was to blame.
             plain, _ = _run_checks(name, ["plain_training_speed"], accepted)
             if plain:
@@ -54,6 +57,10 @@ def doctor(device: str | None = None, *, bench: bool = False, reporter: Reporter
         problems += [problem] if problem else []
         if results.get("scan_speed", {}).get("matches") is False:
             problems.append({"cause": "The fused scan gives wrong results here.", "remedy": advice.WITHOUT_KERNEL})
+        faults = results.get("training_speed", {}).get("kernel_faults", ())
+        warnings += [{"cause": line, "remedy": "Training works without it, more slowly."} for line in faults]
+        blocked = [it for it in results.get("kernels", {}).values() if "remedy" in it]
+        warnings += [{"cause": it["reason"], "remedy": it["remedy"]} for it in blocked]
     versions = {
         package: version for package, version in sorted(machine.installed().items()) if _PACKAGES.match(package)
     }
@@ -65,7 +72,7 @@ def doctor(device: str | None = None, *, bench: bool = False, reporter: Reporter
         "variables": variables,
         "rejected_flags": rejected,
         **results,
-        "warnings": [{"cause": cause, "remedy": remedy} for cause, remedy in advice.hazards(name, variables)],
+        "warnings": warnings,
         "problems": problems,
     }
 

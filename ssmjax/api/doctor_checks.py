@@ -12,9 +12,11 @@ from ssmjax.api.describe import describe
 from ssmjax.callbacks import Callback, Training
 from ssmjax.hardware.devices import describe_devices, resolve_precision, start_devices
 from ssmjax.hardware.peaks import measure_ceiling
+from ssmjax.ops import trials, verdicts
 from ssmjax.ops.exclusive import EPSILON, exclusive_scan
+from ssmjax.ops.kernel_trials import ScanTrial
+from ssmjax.ops.obstacles import ASKED_BY, TITLES, Kernel, obstacle
 from ssmjax.ops.products import product
-from ssmjax.ops.scans import compare_scans
 from ssmjax.reporting import Reporter
 from ssmjax.runs.snapshots import Checkpoint
 from ssmjax.runs.writer import Writer
@@ -72,6 +74,39 @@ def products() -> dict[str, Any]:
     return _verdict({"fp32": errors["fp32"]}, 1e-4) | _verdict({"bf16": errors["bf16"]}, 0.02)
 
 
+def kernels() -> dict[str, Any]:
+    """For each: whether `auto` may choose it here, why, and what earlier trials found. It holds no trial itself."""
+    return {kernel: _outlook(kernel) for kernel in TITLES}
+
+
+def _outlook(kernel: Kernel) -> dict[str, Any]:
+    precision, title = resolve_precision("auto"), TITLES[kernel]
+    if found := obstacle(kernel, precision):
+        is_wanted = jax.default_backend() != "cpu" and kernel != "cudnn"  # a CPU loses nothing without Triton
+        remedy = {"remedy": f"{found.remedy}."} if found.remedy and is_wanted else {}
+        return {"runs": False, "reason": f"Not using {title}: {found.cause}.", **remedy}
+    if jax.default_backend() == "cpu":
+        return {"runs": False, "reason": f"A CPU only interprets {title}, slowly, if you set {ASKED_BY[kernel]}."}
+    if kernel == "attention" and precision != "bf16":
+        return {"runs": False, "reason": f"In fp32, {title} runs only if you set {ASKED_BY[kernel]}."}
+    earlier = verdicts.remembered(kernel)
+    lines = [f"{'Used' if it.wins else 'Not used'} for {subject}: {it.reason}." for subject, it in earlier.items()]
+    if earlier and not any(it.wins for it in earlier.values()):
+        return {"runs": False, "reason": f"So far, {title} has won no trial on this device.", "trials": lines}
+    return {"runs": True, "reason": f"Using {title} for each size at which it wins its trial.", "trials": lines}
+
+
+def scan_speed() -> trials.Report:
+    trial, found = ScanTrial(), obstacle("scan")
+    if jax.default_backend() != "cpu" and not found:
+        return trials.compare(trial)
+    plain, arguments = trials.with_gradients(trial.form(False)), trials.arguments_of(trial, trial.examples()[0])
+    jax.block_until_ready(plain(*arguments))
+    report = trials.failure(found.cause if found else "a CPU can only interpret the kernel")
+    report["lax_seconds"] = trials.best_seconds(lambda: jax.block_until_ready(plain(*arguments)))
+    return report
+
+
 class _Timer(Callback):
     """Keeps the steps' lines, and ends a slow stage once it has enough of them."""
 
@@ -112,6 +147,8 @@ def training_speed(recipe: str | None = None, changes: Mapping[str, Any] | None 
         "tokens_per_second": statistics.median(line["tokens_per_second"] for line in timed),
         "mfu": None if first["mfu"] is None else statistics.median(line["mfu"] for line in timed),
         "scan": stage.model.scan,
+        "kernels": [it.kernel for it in experiment.kernels if it.used],
+        "kernel_faults": [it.line for it in experiment.kernels if it.is_fault],
         "precision": stage.model.precision,
         "tokens_a_step": first["tokens"],
         "timed_steps": len(timed),
@@ -122,13 +159,14 @@ def training_speed(recipe: str | None = None, changes: Mapping[str, Any] | None 
     }
 
 
-CHECKS: dict[str, Callable[[], dict[str, Any]]] = {
+CHECKS: dict[str, Callable[[], Mapping[str, Any]]] = {
     "devices": devices,
     "scan": scan,
     "products": products,
-    "scan_speed": compare_scans,
+    "kernels": kernels,
+    "scan_speed": scan_speed,
     "training_speed": training_speed,
-    "plain_training_speed": lambda: training_speed(changes={"scan": "lax"}),
+    "plain_training_speed": lambda: training_speed(changes={"scan": "lax", "attention": "plain"}),
 }
 
 

@@ -8,7 +8,8 @@ from ssmjax.errors import UserError, blaming
 from ssmjax.hardware.devices import resolve_precision, start_devices
 from ssmjax.inference.trained import TrainedModel
 from ssmjax.models.adapters import merged
-from ssmjax.models.registry import build_model, with_kernels
+from ssmjax.models.kernel_choice import for_stored_run, without_kernels
+from ssmjax.models.registry import build_model
 from ssmjax.reporting import Reporter
 from ssmjax.runs.folder import RunFolder
 from ssmjax.runs.manifest import NAME as MANIFEST
@@ -30,9 +31,12 @@ def load(
     if isinstance(run, TrainedModel):
         if checkpoint != "latest":
             raise UserError("A loaded model holds one checkpoint. Give `checkpoint` to `load` instead.")
+        if precision is None:
+            return run
         settings = _with_precision(run.settings, precision)
         model = dataclasses.replace(run.model, precision=resolve_precision(settings.precision))
-        return run if precision is None else dataclasses.replace(run, model=model, settings=settings)
+        # A verdict holds for one precision.
+        return dataclasses.replace(run, model=for_stored_run(model, settings, reporter.note), settings=settings)
     folder = RunFolder(run)
     if is_export(folder):
         if checkpoint != "latest":
@@ -40,7 +44,7 @@ def load(
         start_devices()
         found = open_export(folder.path, reporter)
         settings = _with_precision(found.settings, precision)
-        model = with_kernels(build_model(settings, found.tokenizer.vocabulary_size), settings)[0]
+        model = for_stored_run(build_model(settings, found.tokenizer.vocabulary_size), settings, reporter.note)
         return TrainedModel(model, found.params, found.tokenizer, settings, found.progress, origin(folder), folder.path)
     if folder.path.parent.name == "snapshots" and not folder.exists():
         folder, checkpoint = RunFolder(folder.path.parent.parent), folder.path.name
@@ -48,9 +52,9 @@ def load(
     saved = folder.snapshots.open(checkpoint, reporter)
     start_devices()
     with blaming(folder.path / MANIFEST):
-        model = build_model(settings, tokenizer.vocabulary_size)
+        model = without_kernels(build_model(settings, tokenizer.vocabulary_size))
     saved.check_shapes(model.plan())
-    model = with_kernels(model, settings)[0]
+    model = for_stored_run(model, settings, reporter.note)
     held_out = RunFolder(folder.path.absolute()).held_out
     return TrainedModel(
         model, merged(saved.weights), tokenizer, settings, saved.progress, origin(folder), folder.path, held_out

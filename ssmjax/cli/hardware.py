@@ -28,8 +28,12 @@ def doctor(
     if as_json:
         printing.print_json(report)
     else:
-        facts = flatten({key: value for key, value in report.items() if key not in ("warnings", "problems")})
-        printing.print_table([(key, _show(value)) for key, value in facts.items()], "<<")
+        apart = ("kernels", "warnings", "problems")
+        facts = flatten({key: value for key, value in report.items() if key not in apart})
+        rows = [(key, _show(value)) for key, value in facts.items()]
+        for name, it in report.get("kernels", {}).items():
+            rows += [(f"kernels.{name}", it["reason"]), *(("", line) for line in it.get("trials", ()))]
+        printing.print_table(rows, "<<")
         advice = [
             f"{kind}: {it['cause']} {it['remedy']}" for kind in ("warning", "problem") for it in report[f"{kind}s"]
         ]

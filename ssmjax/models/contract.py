@@ -11,9 +11,8 @@ from jaxtyping import Array, Bool, Float, Int
 from ssmjax.arrays import Params, State
 from ssmjax.errors import UserError
 from ssmjax.models.parameters import Plan
-from ssmjax.ops.exclusive import exclusive_cell
 from ssmjax.ops.products import product
-from ssmjax.ops.scans import Cell, ScanName
+from ssmjax.ops.scans import ScanName
 from ssmjax.ops.segments import Segments
 from ssmjax.settings.validation import Count
 
@@ -99,10 +98,6 @@ class LanguageModel(ABC):
     def scan_width(self) -> int | None:
         """The width of the scans that follow `scan`, if the model has any."""
         return None
-
-    def _scan_cells(self) -> list[Cell]:
-        """The cells of those scans, each of which has a trial of its own."""
-        return [exclusive_cell]
 
     def context_limit(self) -> int | None:
         """The most tokens that a state can hold, if there is a limit."""

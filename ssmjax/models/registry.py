@@ -1,7 +1,6 @@
 """Builds the model that a run's settings name."""
 
 import dataclasses
-from collections.abc import Callable
 from typing import Any
 
 from ssmjax.errors import UserError
@@ -11,10 +10,6 @@ from ssmjax.models.dlm.model import DLM
 from ssmjax.models.gpt import GPT
 from ssmjax.models.modern import Modern
 from ssmjax.models.ssm import SSM
-from ssmjax.models.stack import Stack
-from ssmjax.ops.attention import FUSED
-from ssmjax.ops.attention_trials import choose_attention
-from ssmjax.ops.scans import choose_scan
 from ssmjax.settings import plugins
 from ssmjax.settings.schema import Settings
 
@@ -48,26 +43,6 @@ def build_model(settings: Settings, vocabulary_size: int) -> LanguageModel:
             "Raise model.vocabulary_size or choose another --tokenizer."
         )
     return model
-
-
-def with_kernels(
-    model: LanguageModel, settings: Settings, agree: Callable[[int], int] = int
-) -> tuple[LanguageModel, list[str]]:
-    """The model with each kernel that wins its trial here, and lines for the user.
-
-    Processes that run one program give an `agree` that returns the least of their numbers.
-    """
-    lines = ["This model has no scan with a kernel."] if settings.scan == "kernel" else []
-    if width := model.scan_width():
-        choices = [choose_scan(settings.scan, width, cell) for cell in model._scan_cells()]
-        lost = [it for it in choices if it[0] == "lax"]
-        lines = [line for _, line in (lost or choices)[:1] if line]
-        model = dataclasses.replace(model, scan="kernel" if agree(not lost) else "lax")
-    if isinstance(model, Stack) and model.precision == "bf16" and (keys := model.key_heads()):
-        fused, more = choose_attention(settings.attention, keys[1], model.heads // keys[0])
-        lines += more
-        model = dataclasses.replace(model, fused_attention=tuple(it for it in FUSED if agree(it in fused)))
-    return model, lines
 
 
 def model_settings(settings: Settings, model: LanguageModel) -> dict[str, Any]:

@@ -88,6 +88,17 @@ def trust(settings: Mapping[str, Any]) -> None:
         reference.admit(named_by_the_user=True)
 
 
+def admitted() -> dict[str, Any]:
+    """What this process may load, as plain values for `inherit` in a child process."""
+    return {"files": {str(path): it.hex() for path, it in _ADMITTED.items()}, "records": list(map(str, _TRUSTED))}
+
+
+def inherit(parents: Mapping[str, Any]) -> None:
+    """Load the very code that the parent does, even if a file has been edited since or the cache is read-only."""
+    _ADMITTED.update({Path(path): bytes.fromhex(it) for path, it in parents["files"].items()})
+    _TRUSTED.update(map(Path, parents["records"]))
+
+
 def name_of(plugin: Any, setting: str) -> str:
     """The name by which another process finds `plugin`: a name already, or a class or a function."""
     if isinstance(plugin, str):

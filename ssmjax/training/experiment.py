@@ -6,7 +6,8 @@ from ssmjax.data.run_data import RunData
 from ssmjax.data.tokenizers import Tokenizer
 from ssmjax.hardware import hosts
 from ssmjax.hardware.devices import describe_devices
-from ssmjax.models.registry import build_model, model_settings, with_kernels
+from ssmjax.models.kernel_choice import with_kernels
+from ssmjax.models.registry import build_model, model_settings
 from ssmjax.models.stack import Stack
 from ssmjax.objectives.registry import build_objective
 from ssmjax.reporting import Reporter
@@ -24,7 +25,8 @@ class Experiment:
         reads_text = any(build_objective(stage).reads_text for stage in settings.stages)
         self.reporter, self.data = reporter, RunData(settings, tokenizer, reads_text, reporter)
         model = build_model(settings, self.data.tokenizer.vocabulary_size)
-        self.model, lines = with_kernels(model, settings, hosts.least)
+        self.model, self.kernels = with_kernels(model, settings, reporter.note, hosts.least)
+        lines = [it.line for it in self.kernels if it.line]
         if settings.precision == "bf16" != model.precision:
             lines.append("This card has no bf16 arithmetic, so the run uses fp32.")
         for line in lines:

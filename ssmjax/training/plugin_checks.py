@@ -10,6 +10,7 @@ from ssmjax.errors import UserError
 from ssmjax.files import cache_folder, write_atomically
 from ssmjax.models.checks import check_model
 from ssmjax.models.contract import LanguageModel
+from ssmjax.models.kernel_choice import without_kernels
 from ssmjax.models.mixers.registry import option_types
 from ssmjax.models.stack import Stack
 from ssmjax.ops.recurrences import Recurrence
@@ -43,7 +44,7 @@ def check_plugins(model: LanguageModel, model_name: str, reporter: Reporter) -> 
 
 
 def _problems(model: LanguageModel, name: str, whole: bool) -> list[str]:
-    changes: dict = {"precision": "fp32", "scan": "lax", "rematerialize": False}
+    changes: dict = {"precision": "fp32", "rematerialize": False}
     if isinstance(model, Stack) and not whole:  # one block of the model, around this mixer
         options = {key: value for key, value in model.mixer_options.items() if key in option_types(name)}
         changes |= {"depth": 1, "vocabulary_size": 256, "context": 32, "mixers": (name,), "mixer_options": options}
@@ -51,7 +52,9 @@ def _problems(model: LanguageModel, name: str, whole: bool) -> list[str]:
     found = plugins.resolve("plug-in", name, {})
     recurrence = found if isinstance(found, Recurrence) else None
     try:
-        findings = check_model(dataclasses.replace(model, **changes), name, recurrence, whole=whole, quick=True)
+        findings = check_model(
+            dataclasses.replace(without_kernels(model), **changes), name, recurrence, whole=whole, quick=True
+        )
         return [finding.problem for finding in findings if finding.problem]
     except UserError:  # it cannot be checked at this size, which is no reason not to train
         return []
