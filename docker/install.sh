@@ -9,7 +9,7 @@ trap 'rm "$pins"' EXIT
 # The base's JAX was built for its drivers. Unpinned, pip replaces it to suit the newest Flax.
 python3 -m pip list --format=freeze | sed -nE '/^jax(lib|[-_](cuda|rocm).*)?==/p' >"$pins"
 if [[ -s $pins ]]; then
-  python3 -m pip install --constraint "$pins" ".[accept]"
+  python3 -m pip install --constraint "$pins" ".[accept,triton]"
 else
   python3 -m pip install --constraint constraints.txt ".[$1,accept]"
 fi

@@ -1,7 +1,7 @@
 # shellcheck shell=bash
 # Sourced by the other scripts: makes a virtual environment in the checkout and activates it.
 #   PYTHON         the interpreter to make it from (default: python3)
-#   SSMJAX_VENV    where to keep it (default: .venv, or .venv-cuda, .venv-rocm, .venv-rocm10 or .venv-tpu)
+#   SSMJAX_VENV    where to keep it (default: .venv, or for an accelerator .venv-EXTRA, such as .venv-cuda)
 #   SSMJAX_EXTRAS  more extras to install, such as parquet
 
 root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
@@ -14,8 +14,10 @@ use_environment() {
   local stamp="$folder/installed-${extras:-plain}" wanted
   wanted=$(cat "$root/pyproject.toml" "$root/constraints.txt" | cksum)
   if [[ ! -x $folder/bin/pip ]]; then
-    if ! "$python" -c 'import sys; sys.exit(sys.version_info < (3, 11))'; then
-      echo "error: ssmjax needs Python 3.11 or newer. Set PYTHON to one." >&2
+    local least=11
+    [[ $extras != *rocm10* ]] || least=12 # its JAX has no wheel for 3.11
+    if ! "$python" -c "import sys; sys.exit(sys.version_info < (3, $least))"; then
+      echo "error: ssmjax${extras:+[$extras]} needs Python 3.$least or newer. Set PYTHON to one." >&2
       return 2
     fi
     "$python" -m venv "$folder"
@@ -34,14 +36,34 @@ use_environment() {
   export PATH="$folder/bin:$PATH"
 }
 
+# The extra whose plugin suits the ROCm that is installed. ssmjax/hardware/machine.py gives the same answers.
+rocm_extra() {
+  local folder=${ROCM_PATH:-/opt/rocm} major minor
+  if [[ ! $(cat "$folder/.info/version" 2>/dev/null) =~ ^([0-9]+)\.([0-9]+) ]]; then
+    echo "warning: $folder has no .info/version, so ROCm 7 is assumed. Set ROCM_PATH to where ROCm is installed." >&2
+    echo rocm
+    return
+  fi
+  major=${BASH_REMATCH[1]}
+  minor=${BASH_REMATCH[2]}
+  if ((major == 7 && minor < 14)); then
+    echo rocm
+  elif ((major == 7)); then
+    echo rocm714
+  elif ((major == 10)); then
+    echo rocm10
+  else
+    echo "error: $folder holds ROCm $major.$minor, and JAX has plugins for ROCm 7 and 10 only." \
+      "Install one of those, or use launch/docker.sh rocm." >&2
+    return 2
+  fi
+}
+
 # use_device PRESET: selects it, in an environment of its platform's own, because plugins do not mix.
 use_device() {
   local extra
   case $1 in
-    rx7600 | rocm)
-      extra=rocm
-      [[ $(cat "${ROCM_PATH:-/opt/rocm}/.info/version" 2>/dev/null) != 10.* ]] || extra=rocm10
-      ;;
+    rx7600 | rocm) extra=$(rocm_extra) || return ;;
     a100 | cuda) extra=cuda ;;
     tpu) extra=tpu ;;
     *)

@@ -33,8 +33,9 @@ elif ((${SLURM_NTASKS:-$SLURM_JOB_NUM_NODES} > 1)); then
   set -- "$@" --distributed
 fi
 status=0
-# The first task to exit with 143 must not have the one that is saving killed.
-srun --kill-on-bad-exit=0 ssmjax "$@" || status=$?
+# The first task to exit with 143 must not have the one that is saving killed. Some versions of srun do not inherit the
+# job's --cpus-per-task, and would give each task one core.
+srun --kill-on-bad-exit=0 ${SLURM_CPUS_PER_TASK:+"--cpus-per-task=$SLURM_CPUS_PER_TASK"} ssmjax "$@" || status=$?
 if [[ $status == 143 && $ending == false ]]; then
   scontrol requeue "$job"
 fi

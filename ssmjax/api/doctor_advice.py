@@ -9,9 +9,8 @@ from ssmjax.hardware import machine, presets
 
 WITHOUT_KERNEL = "Train with --set scan=lax."
 _GFX1100_KERNELS = "Add them with the extra device-gfx1100 of AMD's package rocm, or use launch/docker.sh rocm."
-_MATCHING_PLUGIN = (
-    "Install ssmjax with [rocm] for ROCm 7 or [rocm10] for ROCm 10, in a new environment, or use launch/docker.sh rocm."
-)
+_PLUGIN_DID_NOT_LOAD = r"lib(amdhip64|hip\w+|roc\w+|rccl|MIOpen)\.so.*cannot open|No FFI handler registered for hip"
+_OR_THE_IMAGE = "Or use launch/docker.sh rocm, which brings its own ROCm."
 _GROUPS = "Add your user to the groups render and video, and log in again."
 _NO_TRITON = f"Add {presets.NO_TRITON_PRODUCTS.name}=false to XLA_FLAGS, as --device rx7600 does."
 _PREALLOCATE = f"Unset {presets.PREALLOCATE.name} when you train."
@@ -22,9 +21,7 @@ _REMEDIES = {
         "XLA has its own list of AMD cards, which lacks the RX 7600. For that card, give --device rx7600 and unset "
         "HSA_OVERRIDE_GFX_VERSION, so that the preset passes it off as a gfx1100."
     ),
-    r"lib(amdhip64|hip\w+|roc\w+|rccl)\.so.*cannot open|No FFI handler registered for hip": (
-        f"JAX's plugin does not suit the ROCm that is installed, or finds none. {_MATCHING_PLUGIN}"
-    ),
+    _PLUGIN_DID_NOT_LOAD: None,  # it depends on what is installed
     "hipErrorNoBinaryForGpu|invalid device function|HSA_STATUS_ERROR_INVALID_ISA|(Cannot|not) (read|load).*Tensile": (
         f"ROCm has no kernels for this card. An RX 7600 passes as a gfx1100, and needs that one's. {_GFX1100_KERNELS}"
     ),
@@ -43,7 +40,45 @@ _REMEDIES = {
 
 def remedy_for(errors: str) -> str | None:
     """The remedy for a failed check's standard error, if it is a known one."""
-    return next((remedy for pattern, remedy in _REMEDIES.items() if re.search(pattern, errors)), None)
+    for pattern, remedy in _REMEDIES.items():
+        if re.search(pattern, errors):
+            return remedy or _loading_remedy()
+    return None
+
+
+def _loading_remedy() -> str:
+    """It advises another plugin only if the one that is installed is at fault."""
+    if misfit := _plugin_misfit():
+        return " ".join(misfit)
+    if not machine.rocm_version():
+        return (
+            f"No ROCm was found in {machine.rocm_folder()}. Install ROCm 7 or 10, or set ROCM_PATH to it, and "
+            f"launch/rx7600.sh picks its plugin: [rocm] or [rocm714] for ROCm 7, [rocm10] for ROCm 10. {_OR_THE_IMAGE}"
+        )
+    return (
+        f"JAX's plugin suits this ROCm, but cannot load its libraries. Add {machine.rocm_folder() / 'lib'} to "
+        f"LD_LIBRARY_PATH, and install the package of ROCm with any library that the log names. {_OR_THE_IMAGE}"
+    )
+
+
+def _plugin_misfit() -> tuple[str, str] | None:
+    """The cause and remedy, if JAX's ROCm plugin cannot work with what else is installed."""
+    installed, rocm = machine.installed(), machine.rocm_version()
+    plugins = sorted(int(it[1]) for name in installed if (it := re.fullmatch(r"jax-rocm(\d+)-plugin", name)))
+    extra = machine.extra_for("rocm") if rocm else "rocm10"
+    reinstall = f"Install ssmjax with its [{extra}] extra, in a new environment. {_OR_THE_IMAGE}"
+
+    def release(package: str) -> tuple[int, ...]:
+        return tuple(map(int, re.findall(r"\d+", installed[package])[:3]))
+
+    if rocm and plugins and rocm[0] not in plugins:
+        remedy = reinstall if rocm[0] in (7, 10) else f"Install ROCm {plugins[-1]}. {_OR_THE_IMAGE}"
+        return f"JAX's plugin is for ROCm {plugins[-1]}, and ROCm {rocm[0]} is installed.", remedy
+    if (7,) < rocm < (7, 14) and 7 in plugins and release("jax-rocm7-plugin") > (0, 11, 1):
+        return f"JAX's plugins after 0.11.1 are built for ROCm 7.14, and ROCm 7.{rocm[1]} is installed.", reinstall
+    if 10 in plugins and "jaxlib" in installed and release("jaxlib") < (0, 11, 1):
+        return "Unless AMD has patched it, a jaxlib before 0.11.1 cannot load ROCm 10's kernels.", reinstall
+    return None
 
 
 def general_remedy(preset: str) -> str:
@@ -64,15 +99,12 @@ def hazards(preset: str, variables: Mapping[str, str]) -> Iterator[tuple[str, st
         )
     if presets.PRESETS[preset].platform != "rocm":
         return
-    driver, installed, rocm = machine.ROOT / "dev/kfd", machine.installed(), machine.rocm_version()
+    driver = machine.ROOT / "dev/kfd"
     if driver.exists() and not os.access(driver, os.R_OK | os.W_OK):
         yield "You may not use /dev/kfd.", _GROUPS
-    plugins = sorted(int(it[1]) for name in installed if (it := re.fullmatch(r"jax-rocm(\d+)-plugin", name)))
-    if rocm and plugins and rocm[0] not in plugins:
-        yield f"JAX's plugin is for ROCm {plugins[-1]}, and ROCm {rocm[0]} is installed.", _MATCHING_PLUGIN
-    if 10 in plugins and tuple(map(int, re.findall(r"\d+", installed.get("jaxlib", "1"))[:3])) < (0, 11, 1):
-        yield "Unless AMD has patched it, a jaxlib before 0.11.1 cannot load ROCm 10's kernels.", _MATCHING_PLUGIN
-    kernels = [name for name in installed if name.startswith("rocm-sdk-device-")]
+    if misfit := _plugin_misfit():
+        yield misfit
+    kernels = [name for name in machine.installed() if name.startswith("rocm-sdk-device-")]
     if variables.get("HSA_OVERRIDE_GFX_VERSION") == "11.0.0" and kernels and "rocm-sdk-device-gfx1100" not in kernels:
         yield "The card passes as a gfx1100, whose kernels are not installed.", _GFX1100_KERNELS
     if preset == "rx7600" and f"{presets.NO_TRITON_PRODUCTS.name}=false" not in variables["XLA_FLAGS"].split():

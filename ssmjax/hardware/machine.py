@@ -1,8 +1,12 @@
-"""What this machine's own files say about its accelerators and memory. Nothing here starts JAX or asks a network."""
+"""What this machine says about its accelerators and memory. Nothing here starts JAX or asks a network."""
 
 import os
 import re
+import shutil
+import subprocess
+import sys
 from contextlib import suppress
+from functools import cache
 from importlib import metadata
 from pathlib import Path
 
@@ -29,8 +33,10 @@ def has_plugin(platform: str) -> bool:
 
 
 def extra_for(platform: str) -> str:
-    """The extra of ssmjax that brings the plugin. Each major version of ROCm has its own."""
-    return "rocm10" if platform == "rocm" and rocm_version() >= (10,) else platform
+    """The extra of ssmjax that brings the plugin. ROCm's depends on its version, as in launch/environment.sh."""
+    if platform != "rocm" or (version := rocm_version()) < (7, 14):
+        return platform
+    return "rocm714" if version < (10,) else "rocm10"
 
 
 def accelerators() -> list[str]:
@@ -44,22 +50,60 @@ def accelerators() -> list[str]:
         found.append("a100" if any(re.search(r"\bA100\b", card) for card in cards) else "cuda")
     if (ROOT / "dev/kfd").exists():
         found.append("rx7600" if GFX1102 in amd_targets() else "rocm")
-    if (ROOT / "dev/dxg").exists():  # WSL, where any maker's card looks the same
-        found += ["cuda", "rocm"]
+    if (ROOT / "dev/dxg").exists():
+        found += _under_wsl()
     return list(dict.fromkeys(found))
+
+
+def _under_wsl() -> list[str]:
+    """Any maker's graphics gives WSL the same device file, so the makers' own software has to tell them apart."""
+    found = []
+    places = ("lib/libcuda.so*", "drivers/*/libcuda.so*")  # a container gets only the second
+    if any(any((ROOT / "usr/lib/wsl").glob(place)) for place in places):
+        found.append("cuda")
+    targets = _targets_by_rocminfo()
+    if targets or (targets is None and has_plugin("rocm")):
+        found.append("rx7600" if GFX1102 in (targets or ()) else "rocm")
+    return found
+
+
+def _targets_by_rocminfo() -> list[int] | None:
+    """None if it cannot be asked."""
+    folders = [str(rocm_folder() / "bin"), str(Path(sys.executable).parent), *os.get_exec_path()]
+    program = shutil.which("rocminfo", path=os.pathsep.join(folders))
+    if program is None or (listing := _listing(program)) is None:
+        return None
+    names = re.findall(r"^\s*Name:\s+gfx(\d+)([\da-f])([\da-f])\s*$", listing, re.MULTILINE)
+    return [10000 * int(major) + 100 * int(minor, 16) + int(step, 16) for major, minor, step in names]
+
+
+@cache
+def _listing(rocminfo: str) -> str | None:
+    # A preset's variables would disguise one card and hide the others.
+    disguises = ("HSA_OVERRIDE_GFX_VERSION", "ROCR_VISIBLE_DEVICES")
+    variables = {name: value for name, value in os.environ.items() if name not in disguises}
+    with suppress(OSError, subprocess.SubprocessError):
+        done = subprocess.run([rocminfo], env=variables, capture_output=True, timeout=20, check=True)
+        return done.stdout.decode(errors="replace")
+    return None
 
 
 def amd_targets() -> list[int]:
     """The architecture of each AMD GPU, in ROCm's order."""
+    if (ROOT / "dev/dxg").exists():  # WSL has no amdgpu driver to ask
+        return _targets_by_rocminfo() or []
     nodes = sorted(ROOT.glob("sys/class/kfd/kfd/topology/nodes/[0-9]*"), key=lambda node: int(node.name))
     found = (re.search(r"gfx_target_version ([1-9]\d*)", _read(node / "properties")) for node in nodes)
     return [int(match[1]) for match in found if match]
 
 
+def rocm_folder() -> Path:
+    return Path(os.environ.get("ROCM_PATH") or ROOT / "opt/rocm")
+
+
 def rocm_version() -> tuple[int, ...]:
     """Major and minor, or nothing if it cannot be told."""
-    folder = Path(os.environ.get("ROCM_PATH") or ROOT / "opt/rocm")
-    text = installed().get("rocm-sdk-core") or _read(folder / ".info/version")
+    text = installed().get("rocm-sdk-core") or _read(rocm_folder() / ".info/version")
     return tuple(map(int, re.findall(r"\d+", text)[:2]))
 
 

@@ -5,12 +5,15 @@ import sys
 from collections.abc import Mapping
 
 from ssmjax.errors import UserError
-from ssmjax.hardware import machine, presets
+from ssmjax.hardware import machine, presets, process
 from ssmjax.reporting import Reporter
 
 _IF_ABSENT = {
     "cuda": "Check that nvidia-smi works, and give a container --gpus all.",
-    "rocm": "Check that /dev/kfd exists, and give a container --device /dev/kfd --device /dev/dri.",
+    "rocm": (
+        "Check that /dev/kfd exists, and give a container --device /dev/kfd --device /dev/dri. "
+        "Under WSL, check that rocminfo lists the card."
+    ),
     "tpu": "On Colab, choose a TPU under Runtime, Change runtime type.",
 }
 
@@ -64,4 +67,5 @@ def use_device(name: str | None = None, *, on_demand: bool = False, reporter: Re
     os.environ.update(variables)
     for key in (key for key, value in variables.items() if not value):
         del os.environ[key]  # empty is how a user turns a preset's variable off
+    process.tune_heap_for(name)  # tune_process had to leave it, where there is an accelerator
     return name

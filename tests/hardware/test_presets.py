@@ -7,8 +7,8 @@ import pytest
 
 from ssmjax.api import doctor, doctor_advice, doctor_checks
 from ssmjax.errors import UserError
+from ssmjax.hardware import heap, presets, process, selection
 from ssmjax.hardware import machine as files_of_the_machine
-from ssmjax.hardware import presets, selection
 from ssmjax.models import registry
 from tests.support import SMALL_SSM, finish, start
 
@@ -24,6 +24,7 @@ def machine(tmp_path, monkeypatch):
         for name, content in files.items():
             (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
             (tmp_path / name).write_text(content)
+            (tmp_path / name).chmod(0o755)
         monkeypatch.setattr(files_of_the_machine, "ROOT", tmp_path)
         monkeypatch.setattr(files_of_the_machine, "installed", lambda: packages)
         monkeypatch.delenv("ROCM_PATH", raising=False)
@@ -79,7 +80,7 @@ def test_the_users_own_settings_win(machine):
     assert "XLA_CLIENT_MEM_FRACTION" not in variables
 
 
-@pytest.mark.parametrize(("version", "extra"), [("6.4.1-83", "rocm"), ("7.14.0", "rocm"), ("10.1.0", "rocm10")])
+@pytest.mark.parametrize(("version", "extra"), [("6.4.1-83", "rocm"), ("7.14.0", "rocm714"), ("10.1.0", "rocm10")])
 def test_the_rx7600_passes_as_gfx1100_on_every_rocm_and_is_told_its_extra(machine, version, extra):
     machine(RX7600 | {"opt/rocm/.info/version": version}, packages={})
     variables = selection.variables_for("rx7600", {})
@@ -108,9 +109,62 @@ def test_an_integrated_gpu_is_hidden_from_the_rx7600s_preset(machine):
     assert "ROCR_VISIBLE_DEVICES" not in selection.variables_for("rx7600", {"HIP_VISIBLE_DEVICES": "0"})
 
 
-def test_under_wsl_the_installed_plugin_decides(machine):
-    machine({"dev/dxg": ""}, packages={"jax-rocm7-plugin": "1"})
-    assert presets.detect({}) == ("rocm", None)
+def rocminfo(*cards):
+    """As the real one, it obeys the variable that disguises a card."""
+    agents = "".join(f"  Name:      {it}\n      Name:    amdgcn-amd-amdhsa--{it}\n" for it in cards)
+    disguise = '[ -z "$HSA_OVERRIDE_GFX_VERSION" ] || exec echo "  Name:  gfx1100"'
+    return {"opt/rocm/bin/rocminfo": f"#!/bin/sh\n{disguise}\necho '  Name:  AMD Ryzen 5 7600\n{agents}'"}
+
+
+@pytest.mark.parametrize(
+    ("files", "packages", "expected"),
+    [
+        ({"usr/lib/wsl/lib/libd3d12.so": ""}, {}, "cpu"),
+        ({"usr/lib/wsl/lib/libd3d12.so": ""}, {"jax-cuda12-plugin": "1"}, "cpu"),
+        ({"usr/lib/wsl/lib/libcuda.so.1": ""}, PLUGINS, "cuda"),
+        ({"usr/lib/wsl/drivers/nv_dispi.inf_amd64_0/libcuda.so.1.1": ""}, PLUGINS, "cuda"),
+        (rocminfo("gfx1102"), PLUGINS, "rx7600"),
+        (rocminfo("gfx1100"), PLUGINS, "rocm"),
+        (rocminfo(), PLUGINS, "cpu"),
+        ({}, {"jax-rocm7-plugin": "1"}, "rocm"),  # with nobody to ask, the plugin decides
+        ({"opt/rocm/bin/rocminfo": "#!/bin/sh\nexit 1"}, {"jax-rocm7-plugin": "1"}, "rocm"),
+    ],
+)
+def test_under_wsl_each_makers_own_software_tells_the_card(machine, monkeypatch, files, packages, expected):
+    machine({"dev/dxg": ""} | files, packages)
+    monkeypatch.setenv("PATH", "")
+    monkeypatch.setenv("HSA_OVERRIDE_GFX_VERSION", "11.0.0")
+    assert presets.detect({}) == (expected, None)
+
+
+def test_under_wsl_an_integrated_gpu_is_hidden_too(machine):
+    machine({"dev/dxg": ""} | rocminfo("gfx90c", "gfx1102"))
+    assert selection.variables_for("rx7600", {})["ROCR_VISIBLE_DEVICES"] == "1"
+
+
+@pytest.mark.parametrize(
+    ("files", "tunes", "device", "expected"),
+    [
+        ({}, True, None, True),
+        (A100, True, None, False),
+        (A100, True, "a100", False),
+        (RX7600, True, "auto", False),
+        (A100, True, "cpu", True),
+        ({}, False, "cpu", False),
+    ],
+)
+def test_only_a_tuned_process_on_a_cpu_gets_one_heap(machine, monkeypatch, tmp_path, files, tunes, device, expected):
+    machine(files)
+    calls = []
+    monkeypatch.setattr(heap, "keep_freed_memory", lambda: calls.append("one heap"))
+    monkeypatch.setattr(process, "_wants_tuning", False)
+    monkeypatch.setattr(os, "environ", {"SSMJAX_CACHE": str(tmp_path)})
+    monkeypatch.delitem(sys.modules, "jax")  # the preset is not for this process's JAX
+    if tunes:
+        process.tune_process()
+    if device:
+        selection.use_device(device)
+    assert bool(calls) == expected
 
 
 def test_a_shell_reads_what_env_prints(cli, machine, monkeypatch):
@@ -190,6 +244,24 @@ def test_doctor_knows_the_remedy_for_a_platforms_failure(monkeypatch, errors, re
     assert remedy in problem["remedy"]
 
 
+@pytest.mark.parametrize(
+    ("rocm", "plugin", "remedy"),
+    [
+        ("7.2.0", "0.12.1", "built for ROCm 7.14, and ROCm 7.2 is installed. Install ssmjax with its [rocm] extra"),
+        ("10.1.0", "0.11.1", "Install ssmjax with its [rocm10] extra"),
+        ("7.2.0", "0.11.1", "LD_LIBRARY_PATH"),
+        ("7.14.1", "0.12.1", "LD_LIBRARY_PATH"),
+        ("6.4.1", "0.11.1", "Install ROCm 7."),
+        ("", "0.11.1", "No ROCm was found"),
+    ],
+)
+def test_doctor_advises_another_plugin_only_when_this_one_does_not_fit(machine, rocm, plugin, remedy):
+    machine({"opt/rocm/.info/version": rocm}, {"jax-rocm7-plugin": plugin})
+    found = doctor_advice.remedy_for("librocm_sysdeps_z.so.1: cannot open shared object file: No such file")
+    assert remedy in found
+    assert ("Install ssmjax" in found) == ("Install ssmjax" in remedy)
+
+
 ROCM10 = {"jax-rocm10-plugin": "0.11.1", "jaxlib": "0.11.1", "rocm-sdk-core": "10.1.0"}
 
 
@@ -200,6 +272,7 @@ ROCM10 = {"jax-rocm10-plugin": "0.11.1", "jaxlib": "0.11.1", "rocm-sdk-core": "1
         (ROCM10 | {"rocm-sdk-device-gfx1102": "10.1.0"}, {}, "whose kernels are not installed"),
         (ROCM10 | {"jaxlib": "0.10.2"}, {}, "a jaxlib before 0.11.1"),
         ({"jax-rocm7-plugin": "0.10.2", "rocm-sdk-core": "10.1.0"}, {}, "for ROCm 7, and ROCm 10 is installed"),
+        ({"jax-rocm7-plugin": "0.11.2", "rocm-sdk-core": "7.2.0"}, {}, "built for ROCm 7.14"),
         (ROCM10, {"XLA_PYTHON_CLIENT_PREALLOCATE": "False"}, "on demand"),
         (ROCM10, {"XLA_FLAGS": "--xla_gpu_enable_triton_gemm=true"}, "may hang"),
     ],

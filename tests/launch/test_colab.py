@@ -75,9 +75,28 @@ def test_running_all_again_resumes_plots_and_samples(drive, capsys):
         ("a100", "git+https://example.org/copy", "'ssmjax[cuda] @ git+https://example.org/copy'"),
     ],
 )
-def test_it_installs_the_named_source_with_the_devices_extra(drive, capsys, device, source, wanted):
+def test_it_installs_the_named_source_with_the_devices_extra(drive, capsys, monkeypatch, device, source, wanted):
+    monkeypatch.setattr("importlib.metadata.distributions", list)
     execute(drive, ["form", "setup", "install"], SOURCE=source, DEVICE=device)
     assert wanted.format(drive=drive.as_uri()) in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("major", "plugin", "jax", "wanted"),
+    [
+        (13, "0.11.1", "0.11.1", "'ssmjax[triton] @ git+https://copy', 'jax==0.11.1', 'jaxlib==0.11.1'"),
+        (12, "0.10.2", "0.10.2", "'ssmjax[triton] @ git+https://copy', 'jax==0.10.2', 'jaxlib==0.10.2'"),
+        (13, "0.9.0", "0.9.0", "'ssmjax[cuda13] @ git+https://copy'"),
+        (13, "0.9.0", "0.11.1", "'ssmjax[cuda13] @ git+https://copy'"),
+        (12, "0.7.2", "0.7.2", "'ssmjax[cuda] @ git+https://copy'"),
+    ],
+)
+def test_it_never_puts_a_second_cuda_plugin_beside_colabs(drive, capsys, monkeypatch, major, plugin, jax, wanted):
+    versions = {"jax": jax, "jaxlib": jax, f"jax_cuda{major}_plugin": plugin}
+    packages = [SimpleNamespace(name=name, version=version) for name, version in versions.items()]
+    monkeypatch.setattr("importlib.metadata.distributions", lambda: packages)
+    execute(drive, ["form", "setup", "install"], SOURCE="git+https://copy", DEVICE="cuda")
+    assert f"'--quiet', {wanted}, 'matplotlib']" in capsys.readouterr().out
 
 
 def test_the_plot_shows_each_logged_loss(drive, tmp_path, monkeypatch):

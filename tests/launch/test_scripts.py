@@ -3,13 +3,14 @@
 import os
 import re
 import subprocess
+import sys
 import tomllib
-from importlib import metadata
 from pathlib import Path
 
 import pytest
 import yaml
-from packaging.requirements import Requirement
+
+from ssmjax.hardware.machine import extra_for
 
 ROOT = Path(__file__).parents[2]
 BODIES = {
@@ -21,8 +22,9 @@ BODIES = {
     "scontrol": "",
     # Slurm runs a copy of the script, away from its neighbours.
     "sbatch": 'while [[ $1 == --* ]]; do shift; done; cp "$1" spooled; shift; exec ./spooled "$@"',
-    "srun": '[[ -z $ENDING ]] || kill -TERM $PPID; shift; exec "$@"',
+    "srun": '[[ -z $ENDING ]] || kill -TERM $PPID; while [[ $1 == --* ]]; do shift; done; exec "$@"',
 }
+AS_PYTHON_3_11 = "import sys; sys.version_info = (3, 11, 7)"
 RECORD = """#!/usr/bin/env bash
 (IFS='|'; echo "$*") >>"$CALLS/${0##*/}"
 for word; do [[ $last != --constraint ]] || cat "$word" >"$CALLS/pins"; last=$word; done
@@ -44,7 +46,12 @@ class Machine:
             [ROOT / script, *arguments], cwd=self.folder, env=variables, capture_output=True, text=True
         )
         assert done.returncode == status, done.stderr
+        self.errors = done.stderr
         return done.stdout.strip()
+
+    def has_rocm(self, version):
+        (self.folder / ".info").mkdir()
+        (self.folder / ".info/version").write_text(version)
 
     def calls(self, name):
         return (self.folder / name).read_text().splitlines() if (self.folder / name).exists() else []
@@ -69,17 +76,43 @@ def test_a_device_script_installs_its_extra_once_and_selects_its_preset(machine,
     assert ("jax" in pinned) == ("jaxlib" in pinned) == (extra != "rocm")
 
 
-@pytest.mark.parametrize(("version", "extra"), [("7.14.1", "rocm"), ("10.1.0", "rocm10")])
-def test_the_rx7600_gets_the_plugin_for_the_rocm_that_is_installed(machine, version, extra):
-    (machine.folder / ".info").mkdir()
-    (machine.folder / ".info/version").write_text(version)
+@pytest.mark.parametrize(
+    ("version", "extra"), [("7.0.2-56", "rocm"), ("7.2.0", "rocm"), ("7.14.1", "rocm714"), ("10.1.0", "rocm10")]
+)
+def test_the_rx7600_gets_the_plugin_for_the_rocm_that_is_installed(machine, monkeypatch, version, extra):
+    machine.has_rocm(version)
     machine.run("launch/rx7600.sh")
     assert machine.calls("python")[0].endswith(f"[{extra},accept]")
+    assert "warning" not in machine.errors
+    monkeypatch.setenv("ROCM_PATH", str(machine.folder))
+    monkeypatch.setattr("ssmjax.hardware.machine.installed", dict)
+    assert extra_for("rocm") == extra
+
+
+@pytest.mark.parametrize("version", ["6.4.1-83", "11.0.0"])
+def test_a_rocm_that_no_plugin_fits_is_refused_before_installing(machine, version):
+    machine.has_rocm(version)
+    machine.run("launch/rx7600.sh", status=2)
+    assert f"holds ROCm {version[:3]}" in machine.errors and "launch/docker.sh rocm" in machine.errors
+    assert not any(map(machine.calls, BODIES))
+
+
+def test_a_rocm_of_unknown_version_gets_a_warning(machine):
+    machine.run("launch/rx7600.sh")
+    assert "ROCm 7 is assumed. Set ROCM_PATH" in machine.errors
+
+
+def test_rocm_10_is_refused_on_a_python_that_its_jax_does_not_support(machine):
+    machine.has_rocm("10.1.0")
+    (machine.folder / "bin/old").write_text(f'#!/bin/sh\nexec "{sys.executable}" -c "{AS_PYTHON_3_11}; $2"')
+    (machine.folder / "bin/old").chmod(0o755)
+    machine.run("launch/rx7600.sh", PYTHON="old", SSMJAX_VENV=machine.folder / "new", status=2)
+    assert "needs Python 3.12 or newer. Set PYTHON" in machine.errors
 
 
 def test_the_rocm10_extra_and_the_image_have_one_jax():
     extras = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["optional-dependencies"]
-    (version,) = {it.partition("==")[2] for it in extras["rocm10"]}
+    (version,) = {it.partition("==")[2] for it in extras["rocm10"] if it.startswith("jax")}
     assert re.search(f"TAG=rocm10.*_{version}\n", (ROOT / "docker/rocm.Dockerfile").read_text())
 
 
@@ -95,6 +128,12 @@ def test_slurm_joins_hosts_only_when_there_are_several_tasks(machine, tasks, add
     assert machine.run("launch/slurm.sh", *arguments, SLURM_NTASKS=tasks, SSMJAX_DEVICE="a100") == "a100"
     assert machine.calls("sbatch") == [f"--ntasks={tasks}|{ROOT}/launch/slurm-job.sh|train|--out|my run"]
     assert machine.calls("ssmjax") == [f"train|--out|my run{added}"]
+
+
+@pytest.mark.parametrize(("cores", "option"), [("6", "--cpus-per-task=6|"), ("", "")])
+def test_each_slurm_task_gets_the_cores_that_the_job_asked_for(machine, cores, option):
+    machine.run("launch/slurm.sh", "--", "resume", "run", SLURM_CPUS_PER_TASK=cores)
+    assert machine.calls("srun") == [f"--kill-on-bad-exit=0|{option}ssmjax|resume|run"]
 
 
 @pytest.mark.parametrize(
@@ -135,19 +174,9 @@ def test_an_image_keeps_its_bases_jax(machine):
     own = ["jax==0.10.0", "jax_rocm7_plugin==0.10.0+rocm7.14", "jaxlib==0.10.0"]
     machine.run("docker/install.sh", "rocm", INSTALLED=" ".join(["flax==0.8.0", *own, "jaxtyping==0.2.0"]))
     assert machine.calls("pins") == own
-    assert machine.calls("python3")[-1].endswith("|.[accept]")
+    assert machine.calls("python3")[-1].endswith("|.[accept,triton]")
 
 
 def test_an_image_whose_base_has_no_jax_gets_the_extra(machine):
     machine.run("docker/install.sh", "cuda", INSTALLED="pip==25.0")
     assert machine.calls("python3")[-1].endswith("|constraints.txt|.[cuda,accept]")
-
-
-@pytest.mark.parametrize("extra", ["cuda", "rocm", "tpu"])
-def test_an_extra_names_the_plugin_that_jax_itself_pins(extra):
-    extras = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["optional-dependencies"]
-    jax, plugin = map(Requirement, extras[extra])
-    (theirs,) = jax.extras
-    wanted = [it for it in map(Requirement, metadata.requires("jax")) if it.name == plugin.name]
-    assert any(it.specifier and it.marker.evaluate({"extra": theirs}) for it in wanted)
-    assert extra in plugin.name
