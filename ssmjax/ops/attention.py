@@ -22,7 +22,6 @@ Keys = Float[Array, "batch fewer_heads keys size"]  # or values. Each head serve
 _CPU_BLOCK, _DEVICE_BLOCK = 128, 512
 _STRETCHES = 4  # of a causal input. Each reads only the keys up to its own end, and is compiled apart
 _LONGEST_ROW = 16  # in blocks. Beyond it, the scores of one block of queries for every key take too much memory
-_FEWEST_TO_FUSE = 64  # queries
 _UNSEEN = -1e30  # a finite score, so that a query that sees nothing in a block gives no NaN
 
 
@@ -47,12 +46,14 @@ def attend(
 ) -> Queries:
     """A query's spans must not overlap, and must hold at least one key between them.
 
-    `causal` promises that query n sees no key after key n. The first of `fused`, names in `FUSED`, is used in bf16.
+    `causal` promises that query n sees no key after key n. `fused` has names in `FUSED`, best first. The first
+    that has this precision is used, except for a single token, which would leave a kernel's block almost empty.
     """
     time, keys = query.shape[2], key.shape[2]
-    if fused and precision == "bf16" and time >= _FEWEST_TO_FUSE:
-        operands = (it.astype(jnp.bfloat16) for it in (query, key, value))
-        return on_own_rows(FUSED[fused[0]], (0, 0, 0, 0), 0)(*operands, spans).astype(query.dtype)
+    usable = [it for it in fused if it != "cudnn" or precision == "bf16"]
+    if usable and time > 1:
+        operands = (it.astype(jnp.bfloat16 if precision == "bf16" else jnp.float32) for it in (query, key, value))
+        return on_own_rows(FUSED[usable[0]], (0, 0, 0, 0), 0)(*operands, spans).astype(query.dtype)
     if jax.default_backend() == "cpu":
         block, whole = _CPU_BLOCK, keys <= 2 * _CPU_BLOCK
     else:  # each turn of a loop waits for the host, which costs more than reading the empty part of a cache

@@ -2,22 +2,15 @@
 
 import functools
 from dataclasses import dataclass, replace
-from typing import Any
 
 import jax
-import numpy as np
-from jax.extend.core import jaxprs_in_params
 from jaxtyping import Array, Float
 
 from ssmjax.errors import UserError
 from ssmjax.ops.exclusive import exclusive_cell, exclusive_scan
+from ssmjax.ops.kernels.scan import is_elementwise
 from ssmjax.ops.scans import Cell, Scan, ScanName, find_scan, scan_cell
 from ssmjax.settings import plugins
-
-_ELEMENTWISE = set(
-    """abs add and convert_element_type cos custom_jvp_call div eq exp exp2 expm1 ge gt integer_pow jit le log log1p
-    logistic lt max min mul ne neg not or pow rsqrt select_n sign sin sqrt square stop_gradient sub tanh""".split()  # noqa: SIM905
-)
 
 
 @dataclass(frozen=True)
@@ -27,12 +20,9 @@ class Recurrence:
 
     @functools.cached_property
     def has_kernel(self) -> bool:
-        """The kernel pads a row, so any other cell that mixes its channels could go wrong there.
-
-        A plug-in that brings a scan of its own keeps it.
-        """
+        """A plug-in that brings a scan of its own keeps it."""
         is_ours = self.scan in (None, exclusive_scan, linear_scan)
-        return is_ours and (self.cell is exclusive_cell or _is_elementwise(self.cell))
+        return is_ours and (self.cell is exclusive_cell or is_elementwise(self.cell))
 
     def __call__(
         self,
@@ -45,22 +35,6 @@ class Recurrence:
         if self.scan is not None and len(drive) > 1:
             return self.scan(initial, decay, drive, keep)
         return scan_cell(self.cell, initial, decay, drive, keep)
-
-
-def _is_elementwise(cell: Cell) -> bool:
-    def holds(jaxpr: Any) -> bool:
-        def fills(equation: Any) -> bool:
-            return equation.primitive.name == "broadcast_in_dim" and not equation.invars[0].aval.shape
-
-        allowed = all(it.primitive.name in _ELEMENTWISE or fills(it) for it in jaxpr.eqns)
-        return allowed and all(holds(inner) for it in jaxpr.eqns for inner in jaxprs_in_params(it.params))
-
-    try:  # at two widths, since a cell may also read its width
-        traced = [jax.make_jaxpr(cell)(*[np.zeros(width, np.float32)] * 3) for width in (1009, 1013)]
-    except Exception:  # it needs another shape, so it treats its channels unequally
-        return False
-    same = str(traced[0]).replace("[1009]", "[1013]").replace("(1009,)", "(1013,)") == str(traced[1])
-    return same and not traced[0].consts and holds(traced[0].jaxpr)
 
 
 def linear_cell(state: Array, decay: Array, drive: Array) -> Array:

@@ -1,4 +1,6 @@
 import functools
+import subprocess
+import sys
 
 import jax
 import jax.numpy as jnp
@@ -6,10 +8,12 @@ import numpy as np
 import pytest
 
 from ssmjax.ops.exclusive import exclusive_scan
-from ssmjax.ops.kernels import gpu, tpu
+from ssmjax.ops.kernels import gpu, tpu, translation
 from ssmjax.ops.kernels.scan import fused_scan
 from ssmjax.ops.recurrences import Recurrence, linear_cell, linear_scan
 from ssmjax.ops.scans import scan_cell
+from tests.cells import every_operation
+from tests.jaxprs import equations
 
 pytestmark = pytest.mark.numerical
 
@@ -25,10 +29,6 @@ def reference(initial, decay, drive, keep):
         return state, state
 
     return jax.lax.scan(step, initial, (decay, drive, keep))[1]
-
-
-def interpreted(back_end):
-    return functools.partial(fused_scan, sweep=functools.partial(back_end.sweep, interpret=True))
 
 
 def assert_matches_float64(scan, shape, resets, reference=reference):
@@ -61,9 +61,8 @@ def test_states_and_every_gradient_match_float64(shape, resets):
     ("shape", "resets"), [((1, 1, 5), True), ((9, 2, 3, 16), False), ((23, 11, 1100), True)], ids=str
 )
 @pytest.mark.parametrize("back_end", [gpu, tpu], ids=["gpu", "tpu"])
-@pytest.mark.slow
 def test_each_kernel_matches_float64(back_end, shape, resets):
-    assert_matches_float64(interpreted(back_end), shape, resets)
+    assert_matches_float64(functools.partial(fused_scan, sweep=back_end), shape, resets)
 
 
 def gated_cell(state, decay, drive):
@@ -73,16 +72,80 @@ def gated_cell(state, decay, drive):
 
 @pytest.mark.parametrize("cell", [linear_cell, gated_cell])
 @pytest.mark.parametrize("back_end", [gpu, tpu], ids=["gpu", "tpu"])
-@pytest.mark.slow
 def test_any_elementwise_cell_has_a_kernel(back_end, cell):
     assert Recurrence(cell).has_kernel
-    scan = functools.partial(interpreted(back_end), cell=cell)
+    scan = functools.partial(fused_scan, cell=cell, sweep=back_end)
     assert_matches_float64(scan, (11, 2, 3, 6), True, functools.partial(scan_cell, cell))
+
+
+@pytest.mark.parametrize("cell", [every_operation, lambda h, a, b: b, lambda h, a, b: jnp.ones_like(h)])
+def test_a_translated_cell_matches_float64(cell):
+    assert Recurrence(cell).has_kernel
+    scan = functools.partial(fused_scan, cell=cell, sweep=gpu)
+    assert_matches_float64(scan, (3, 3, 21), True, functools.partial(scan_cell, cell))
+
+
+def test_one_cell_tries_the_whole_table():
+    traced = jax.make_jaxpr(lambda x: jax.vjp(every_operation, x, x, x)[1](x))(np.ones(3, np.float32))
+    untried = {it for it in translation._ELEMENTWISE | translation._CALLS if not equations(traced, it)}
+    assert untried == {it for it in ("log2", "one_minus_square") if not hasattr(jax.lax, it + "_p")}  # in newer JAX
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        jnp.tanh,
+        jnp.expm1,
+        jnp.log1p,
+        jax.nn.sigmoid,
+        jnp.sign,
+        lambda x: x**3.0,
+        lambda x: x**-0.5,
+        lambda x: x**0.0,
+        lambda x: jnp.maximum(x, 0),
+        lambda x: x.astype(jnp.bfloat16).astype(x.dtype),
+    ],
+)
+def test_the_kernels_own_functions_keep_their_digits_from_tiny_to_infinite(function):
+    sizes = np.concatenate([np.geomspace(1e-9, 80, 500), [0, 1, 1 + 2**-8, 1 + 3 * 2**-8, np.inf, np.nan]])
+    x = np.concatenate([sizes, -sizes[sizes > 0]]).astype(np.float32)[None, None]
+    with jax.enable_x64():
+        expected = np.asarray(function(jnp.asarray(x, np.float64)))
+    actual = fused_scan(np.zeros_like(x[0]), x, x, cell=lambda h, a, b: function(b), sweep=gpu)
+    np.testing.assert_allclose(actual, expected, rtol=1e-5)
+
+
+@pytest.mark.parametrize(("platform", "missing"), [("tpu", "triton"), ("cpu", "jax.experimental.pallas")])
+@pytest.mark.slow
+def test_a_platform_has_its_scan_without_the_other_platforms_compiler(platform, missing):
+    program = f"""
+import sys
+sys.modules[{missing!r}] = None
+import jax, numpy as np
+from ssmjax.ops.kernels.scan import fused_scan
+from ssmjax.ops.recurrences import RECURRENCES
+jax.default_backend = lambda: {platform!r}
+assert RECURRENCES["linear"].has_kernel
+x = np.ones((2, 3, 8), np.float32)
+print(jax.make_jaxpr(jax.grad(lambda x: fused_scan(x[0], x, x).sum()))(x))
+"""
+    printed = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
+    assert printed.stdout.count("pallas_call[" if platform == "tpu" else "pure_callback[") == 2, printed.stderr
+
+
+@jax.custom_jvp
+def exotic_slope(x):
+    return x
+
+
+exotic_slope.defjvps(lambda tangent, result, x: tangent * jax.lax.lgamma(x))
 
 
 @pytest.mark.parametrize(
     "cell",
     [
+        lambda h, a, b: a * h + exotic_slope(b),
+        lambda h, a, b: a * h + b * h.sum(),
         lambda h, a, b: a * h + b - h.mean(-1, keepdims=True),
         lambda h, a, b: a * jnp.roll(h, 1, -1) + b,
         lambda h, a, b: a * h + b / h.shape[-1],
@@ -90,7 +153,7 @@ def test_any_elementwise_cell_has_a_kernel(back_end, cell):
         lambda h, a, b: a * h + (b.reshape(-1, 2) @ np.ones((2, 2))).reshape(b.shape),
     ],
 )
-def test_a_cell_that_padding_could_change_has_no_kernel(cell):
+def test_a_cell_that_is_not_elementwise_or_cannot_be_translated_has_no_kernel(cell):
     assert not Recurrence(cell).has_kernel
 
 

@@ -1,6 +1,9 @@
 """The kernels inside the models. `test_exclusive.py` checks their numbers against float64."""
 
 import dataclasses
+import os
+import subprocess
+import sys
 
 import jax
 import numpy as np
@@ -17,14 +20,9 @@ from ssmjax.training.step import StepInput, TrainState, build_step
 from tests.jaxprs import equations
 from tests.support import SMALL_DLM, SMALL_SSM, random_params
 
-pytestmark = [pytest.mark.numerical, pytest.mark.filterwarnings("ignore:The Pallas Triton backend is deprecated")]
+pytestmark = pytest.mark.numerical
 
 RECIPES = {"ssm-tiny": SMALL_SSM | {"model.width": 48, "model.heads": 2, "rematerialize": True}, "dlm": SMALL_DLM}
-DEVICES = {
-    "cuda": (AbstractDevice("NVIDIA A100", 1, "gpu"), "xla.gpu.triton"),
-    "rocm": (AbstractDevice("gfx1100", 1, "gpu"), "xla.gpu.triton"),
-    "tpu": (AbstractDevice("TPU v5 lite", 1, "tpu"), "tpu_custom_call"),
-}
 TOKENS = np.random.default_rng(0).integers(32, size=(3, 12), dtype=np.int32)
 
 
@@ -35,9 +33,8 @@ def built(recipe, scan, stages=()):
 
 # The latent stage runs the frozen base forward, and its own scan both ways.
 @pytest.mark.parametrize(("recipe", "stage"), [("ssm-tiny", "pretrain"), ("dlm", "latent")])
-@pytest.mark.parametrize("platform", DEVICES)
 @pytest.mark.slow
-def test_the_training_step_lowers_with_the_kernel_in_it(recipe, stage, platform):
+def test_the_training_step_lowers_for_a_tpu_with_the_kernel_in_it(monkeypatch, recipe, stage):
     settings, model = built(recipe, "kernel", [stage])
     (stage,) = settings.stages
     optimizer, weights = build_optimizer(stage.optimizer, model), random_params(model)
@@ -45,12 +42,12 @@ def test_the_training_step_lowers_with_the_kernel_in_it(recipe, stage, platform)
     params = {name: weights.pop(name) for name in (["latent"] if recipe == "dlm" else list(weights))}
     state = TrainState(params, jax.eval_shape(optimizer.init, params), None)
     batch = {"tokens": TOKENS[None], "mask": np.ones((1, *TOKENS.shape), bool)}
-    device, target = DEVICES[platform]
-    with use_abstract_mesh(AbstractMesh((), (), abstract_device=device)):
+    monkeypatch.setattr(jax, "default_backend", lambda: "tpu")
+    with use_abstract_mesh(AbstractMesh((), (), abstract_device=AbstractDevice("TPU v5 lite", 1, "tpu"))):
         traced = jax.jit(step).trace(state, weights, StepInput(batch, np.zeros((1, 2), np.uint32), 1.0))
-        text = traced.lower(lowering_platforms=(platform,)).as_text()
-    calls = [line for line in text.splitlines() if "custom_call" in line and target in line]
-    assert all(any(f"sweep_{direction}_step" in call for call in calls) for direction in ("forward", "backward"))
+        text = traced.lower(lowering_platforms=("tpu",)).as_text()
+    calls = [line for line in text.splitlines() if "tpu_custom_call" in line]
+    assert all(any(f"scan_{direction}" in call for call in calls) for direction in ("forward", "backward"))
     # The only loops left are those over recomputed blocks, forward and backward.
     assert text.count("stablehlo.while") == 2 * model.rematerialize
 
@@ -62,7 +59,7 @@ def test_a_model_gives_the_same_logits_and_state_with_either_scan(recipe):
     for scan in ("auto", "kernel"):
         settings, model = built(recipe, scan)
         traced = jax.jit(model.__call__).trace(params := random_params(model), TOKENS, **options)
-        assert bool(equations(traced.jaxpr, "pallas_call")) == (scan == "kernel")
+        assert bool(equations(traced.jaxpr, "pure_callback")) == (scan == "kernel")
         results[scan] = jax.tree.leaves(traced.lower().compile()(params, TOKENS, **options))
         stored[scan] = model_settings(settings, model)
     assert stored["auto"] == stored["kernel"]
@@ -88,7 +85,45 @@ def test_fused_attention_gives_the_same_logits_and_cudnn_gets_only_causal_masks(
     traced = jax.jit(dataclasses.replace(model, fused_attention=("cudnn", "kernel")).__call__).trace(
         params, tokens, **options
     )
-    assert (bool(used), bool(equations(traced.jaxpr, "pallas_call"))) == (marks != "resets", marks == "resets")
+    assert (bool(used), bool(equations(traced.jaxpr, "pure_callback"))) == (marks != "resets", marks == "resets")
     real = np.arange(72) < options.get("lengths", np.full(3, 72))[:, None]
     fused = traced.lower().compile()(params, tokens, **options)[0]
     np.testing.assert_allclose(fused[real], plain[real], atol=0.03 * np.abs(plain).max())
+
+
+@pytest.mark.parametrize("mask", ["window", "cache", "window and cache"])
+def test_the_attention_kernel_runs_in_float32_on_a_short_input_with_plain_attentions_logits(mask):
+    options = {"key_value_heads": 1, "window": 5 if "window" in mask else 0}
+    model = Modern(vocabulary_size=32, depth=1, width=12, heads=2, context=32, mixer_options=options)
+    params = random_params(model)
+    state = jax.jit(model.__call__)(params, TOKENS[:, :7])[1] if "cache" in mask else None
+    plain = jax.jit(model.__call__)(params, TOKENS, state)[0]
+    traced = jax.jit(dataclasses.replace(model, fused_attention=("kernel",)).__call__).trace(params, TOKENS, state)
+    assert equations(traced.jaxpr, "pure_callback")
+    np.testing.assert_allclose(traced.lower().compile()(params, TOKENS, state)[0], plain, rtol=1e-4, atol=1e-5)
+
+
+@pytest.mark.slow
+def test_each_of_two_devices_runs_the_kernels_on_its_own_rows():
+    program = """
+import jax, numpy as np
+from ssmjax.hardware.mesh import Placement
+from ssmjax.ops.attention import Span, attend
+from ssmjax.ops.exclusive import exclusive_scan
+from ssmjax.ops.kernels.scan import fused_scan
+
+x = np.random.default_rng(0).uniform(size=(4, 4, 5, 6)).astype(np.float32)
+last = np.tile(np.arange(5), (4, 1))
+spans = [Span(np.maximum(0, last - np.arange(4)[:, None]), last)]
+placement = Placement(4, "data")
+for fused, plain in [
+    (lambda x: fused_scan(x[0], x, x), lambda x: exclusive_scan(x[0], x, x, None)),
+    (lambda x: attend(x, x, x, spans, fused=["kernel"]), lambda x: attend(x, x, x, spans)),
+]:
+    with placement.splitting_rows():
+        traced = jax.jit(jax.grad(lambda x: (fused(x) ** 2).sum()), in_shardings=placement.everywhere).trace(x)
+    assert "shard_map" in str(traced.jaxpr)
+    expected = jax.grad(lambda x: (plain(x) ** 2).sum())(x)
+    np.testing.assert_allclose(traced.lower().compile()(x), expected, rtol=1e-4, atol=1e-5)
+"""
+    subprocess.run([sys.executable, "-c", program], env=os.environ | {"JAX_NUM_CPU_DEVICES": "2"}, check=True)

@@ -1,171 +1,339 @@
-"""FlashAttention over spans for CUDA and ROCm, through Triton. No score ever leaves the chip.
+"""FlashAttention over spans for CUDA and ROCm, in Triton. No score ever leaves the chip.
 
 One kernel gives the answers, one the gradient of the queries, and one those of the keys and values. A program takes
-one block of one head, and visits the blocks on the other side that its spans reach. Its operands are bf16.
+one block of one head, and visits the blocks on the other side that its spans reach.
+
+The kernels' arrays are [batch, time, heads, size], as a model's products write and read them, so that XLA cancels the
+transposes around the call. `ends` is [batch, spans, 2, time]: the first and last key of each span of each query.
+Scores are in units of log 2, since a card's own exponential has that base.
 """
 
-import functools
-from collections.abc import Callable, Sequence
-from typing import Any
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax.experimental import pallas
-from jax.experimental.pallas import triton
+import triton
+import triton.language as tl
 from jaxtyping import Array
 
-from ssmjax.ops.trials import is_amd
+from ssmjax.ops.kernels.launching import current_target, exact_products, launch
 
-_UNSEEN = -1e30  # a finite score, so that a query that sees nothing in a block gives no NaN
-
-Spans = Sequence[tuple[Array, Array]]  # the first and last key that each query sees
-
-
-def _block() -> int:
-    """With larger blocks, an RX 7600 runs out of registers."""
-    return 16 if is_amd() else 64
+_UNSEEN = tl.constexpr(-1e30)  # a finite score, so that a query that sees nothing in a block gives no NaN
+_LOG2_E = tl.constexpr(math.log2(math.e))
 
 
-def fused_attention(query: Array, key: Array, value: Array, spans: Spans) -> Array:
-    """What `ssmjax.ops.attention.attend` computes, for its shapes."""
-    time, size = query.shape[2:]
-    columns = max(16, pallas.next_power_of_2(size))  # the sizes that Triton's products take
-
-    def pad(x: Array) -> Array:
-        return jnp.pad(x, [(0, 0), (0, 0), (0, -x.shape[2] % _block()), (0, columns - size)])
-
-    def pad_ends(ends: Array, fill: int) -> Array:
-        return jnp.pad(ends.astype(jnp.int32), [(0, 0), (0, -time % _block())], constant_values=fill)[:, None]
-
-    spans = [(pad_ends(first, 0), pad_ends(last, -1)) for first, last in spans]
-    return _attention(size**-0.5, pad(query), pad(key), pad(value), spans)[:, :, :time, :size]
+class Tiling(NamedTuple):
+    own: int  # queries or keys that a program answers for
+    visited: int  # those of the other side that it takes at a time
+    depth: int  # channels that a product of queries and keys takes at a time
+    warps: int
+    stages: int
 
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _attention(scale: float, query: Array, key: Array, value: Array, spans: Spans) -> Array:
-    return _forward(scale, query, key, value, spans)[0]
+def fused_attention(query: Array, key: Array, value: Array, spans: Sequence[tuple[Array, Array]]) -> Array:
+    """What `ssmjax.ops.attention.attend` computes, for its shapes. The operands are all bf16 or all float32."""
+    # The kernels read every key that a span names, so none may reach outside the array.
+    clipped = [jnp.stack([jnp.maximum(first, 0), jnp.minimum(last, key.shape[2] - 1)], 1) for first, last in spans]
+    ends = jnp.stack(clipped, 1).astype(jnp.int32)
+    ends = jnp.broadcast_to(ends, (len(query), *ends.shape[1:]))
+    return _attention(*(it.swapaxes(1, 2) for it in (query, key, value)), ends).swapaxes(1, 2)
 
 
-def _forward(scale: float, query: Array, key: Array, value: Array, spans: Spans) -> tuple[Array, tuple]:
-    def attention(queries: Any, visit: Callable) -> list[Array]:
-        query, spans = queries
-
-        def add(keys: Any, places: Array, carry: tuple) -> tuple:
-            (key, value), (before, total, found) = keys, carry
-            scores = _masked(scale * _dot(query, key.T), spans, places, 1)
-            top = jnp.maximum(before, scores.max(axis=1))
-            shares, shrink = jnp.exp(scores - top[:, None]), jnp.exp(before - top)
-            return top, shrink * total + shares.sum(axis=1), shrink[:, None] * found + _dot(shares, value)
-
-        zero = jnp.zeros(_block(), jnp.float32)
-        top, total, found = visit(add, (zero + _UNSEEN, zero, jnp.zeros(query.shape, jnp.float32)))
-        total = jnp.maximum(total, 1)  # only padding has less
-        return [found / total[:, None], top + jnp.log(total)]
-
-    results = [query, jax.ShapeDtypeStruct(query.shape[:3], jnp.float32)]
-    found, log_totals = _launch(attention, (query, spans), (key, value), _touches(spans, key), results)
-    return found, (query, key, value, spans, found, log_totals)
+@jax.custom_vjp
+def _attention(query: Array, key: Array, value: Array, ends: Array) -> Array:
+    return _forward(query, key, value, ends)[0]
 
 
-def _backward(scale: float, saved: tuple, cotangent: Array) -> tuple[Array, Array, Array, None]:
-    query, key, value, spans, found, log_totals = saved
+def _forward(query: Array, key: Array, value: Array, ends: Array) -> tuple[Array, tuple]:
+    batch, time, heads, _ = query.shape
+    inputs = query, key, value, ends
+    outputs = query, jax.ShapeDtypeStruct((batch, heads, time), jnp.float32)
+    found, log_totals = _launch(attention_forward, inputs, outputs)
+    return found, (inputs, found, log_totals)
 
-    def shares_and_slopes(queries: Any, keys: Any, places: Array, axis: int) -> tuple[Array, Array]:
-        """With the keys along `axis`. Transposing them afterwards would take more registers."""
-        (query, spans, log_total, cotangent, mean), (key, value) = queries, keys
-        scores, pulls = (_dot(a, b.T) if axis else _dot(b, a.T) for a, b in ((query, key), (cotangent, value)))
-        shares = jnp.exp(_masked(scale * scores, spans, places, axis) - jnp.expand_dims(log_total, axis))
-        return shares, scale * shares * (pulls - jnp.expand_dims(mean, axis))
 
-    def attention_to_queries(queries: Any, visit: Callable) -> list[Array]:
-        def add(keys: Any, places: Array, total: Array) -> Array:
-            return total + _dot(shares_and_slopes(queries, keys, places, 1)[1], keys[0])
-
-        return [visit(add, jnp.zeros(queries[0].shape, jnp.float32))]
-
-    def attention_to_keys(keys: Any, visit: Callable) -> list[Array]:
-        places = _places(pallas.program_id(0))
-
-        def add(queries: Any, _: Array, totals: list[Array]) -> list[Array]:
-            shares, slopes = shares_and_slopes(queries, keys, places, 0)
-            return [totals[0] + _dot(slopes, queries[0]), totals[1] + _dot(shares, queries[3])]
-
-        return visit(add, [jnp.zeros(keys[0].shape, jnp.float32)] * 2)
-
-    mean = jnp.sum(found.astype(jnp.float32) * cotangent, axis=-1)
-    queries, touches = (query, spans, log_totals, cotangent, mean), _touches(spans, key)
-    (to_query,) = _launch(attention_to_queries, queries, (key, value), touches, [query])
-    each_head = jax.ShapeDtypeStruct((*query.shape[:2], *key.shape[2:]), key.dtype)
-    to_both = _launch(attention_to_keys, (key, value), queries, touches.mT, [each_head] * 2)
-    to_key, to_value = (it.reshape(*key.shape[:2], -1, *key.shape[2:]).sum(axis=2) for it in to_both)
+def _backward(saved: tuple, cotangent: Array) -> tuple[Array, Array, Array, None]:
+    inputs, found, log_totals = saved
+    query, key, value, ends = inputs
+    to_query, means = _launch(attention_to_queries, (*inputs, log_totals, cotangent, found), (query, log_totals))
+    viewers = _viewers(ends, key.shape[1], _tiling(query).own)
+    to_key, to_value = _launch(attention_to_keys, (*inputs, log_totals, cotangent, means, viewers), (key, value))
     return to_query, to_key, to_value, None
 
 
 _attention.defvjp(_forward, _backward)
 
 
-def _dot(left: Array, right: Array) -> Array:
-    return jnp.dot(left.astype(right.dtype), right, preferred_element_type=jnp.float32)
+def _viewers(ends: Array, key_count: int, block: int) -> Array:
+    """[batch, spans, 2, blocks of keys]: the first and last query whose span reaches into each block."""
+    starts, time = jnp.arange(0, key_count, block)[:, None], jnp.arange(ends.shape[-1], dtype=jnp.int32)
+    first, last = ends[:, :, :1], ends[:, :, 1:]
+    reaches = (first <= last) & (first < starts + block) & (starts <= last)
+    return jnp.stack([jnp.where(reaches, time, len(time)).min(-1), jnp.where(reaches, time, -1).max(-1)], 2)
 
 
-def _places(block: Array) -> Array:
-    return block * _block() + jnp.arange(_block())
+def _columns(size: int) -> int:
+    return max(16, triton.next_power_of_2(size))  # the sizes that Triton's products take
 
 
-def _masked(scores: Array, spans: Spans, places: Array, axis: int) -> Array:
-    """The keys are along `axis`."""
-    places = jnp.expand_dims(places, 1 - axis)
-    holds = (
-        (jnp.expand_dims(first, axis) <= places) & (places <= jnp.expand_dims(last, axis)) for first, last in spans
-    )
-    return jnp.where(functools.reduce(jnp.logical_or, holds), scores, -jnp.inf)
+def _tiling(query: Array) -> Tiling:
+    """Blocks that fit the card's registers, by the compiler's count. An RX 7600's products take the most."""
+    backend, size = current_target().backend, query.shape[-1]
+    columns = _columns(size)
+    is_bf16 = query.dtype == jnp.bfloat16
+    if backend == "hip":
+        if is_bf16 and size in (16, 32, 64):
+            return Tiling(own=64, visited=16, depth=size, warps=4, stages=1)
+        if is_bf16:
+            return Tiling(own=32, visited=16, depth=min(columns, 32), warps=8, stages=1)
+        return Tiling(own=16, visited=16, depth=16, warps=8, stages=1)
+    if backend == "cpu" or (is_bf16 and columns <= 128):
+        return Tiling(own=64, visited=64 if columns <= 64 else 32, depth=columns, warps=4, stages=2)
+    return Tiling(own=32, visited=32, depth=min(columns, 32), warps=4, stages=1)
 
 
-def _touches(spans: Spans, key: Array) -> Array:
-    """[batch, 1, query blocks, key blocks]: whether a query of the one sees a key of the other."""
-    starts = jnp.arange(0, key.shape[2], _block())
-    each = ((first[..., None] < starts + _block()) & (starts <= last[..., None]) for first, last in spans)
-    return functools.reduce(jnp.logical_or, each).reshape(len(key), 1, -1, _block(), len(starts)).any(axis=3)
-
-
-def _launch(program: Callable, own: Any, others: Any, touches: Array, results: Sequence[Any]) -> Sequence[Array]:
-    """Run `program(a block of own, visit)` for each block, row and head. All arrays are [batch, heads, time, ...].
-
-    `visit(step, carry)` folds `step(a block of others, its places, carry)` over those that this block `touches`.
-    """
-    batch, heads, length = results[0].shape[:3]
-    numbers = jnp.arange(touches.shape[-1])
-    bounds = jnp.where(touches, numbers, len(numbers)).min(axis=-1), jnp.where(touches, numbers + 1, 0).max(axis=-1)
-
-    def kernel(own: Any, others: Any, bounds: Any, *targets: Any) -> None:
-        def visit(step: Callable, carry: Any) -> Any:
-            def turn(number: Array, carry: Any) -> Any:
-                block = jax.tree.map(lambda it: it[pallas.ds(number * _block(), _block())], others)
-                return step(block, _places(number), carry)
-
-            return jax.lax.fori_loop(bounds[0][...], bounds[1][...], turn, carry)
-
-        for target, result in zip(targets, program(jax.tree.map(lambda it: it[...], own), visit), strict=True):
-            target[...] = result.astype(target.dtype)
-
-    def pieces(tree: Any, size: int | None, whole: bool = False) -> Any:
-        def piece(x: Any) -> pallas.BlockSpec:
-            group, rest = heads // x.shape[1], x.shape[3:]
-            return pallas.BlockSpec(
-                (None, None, x.shape[2] if whole else size, *rest),
-                lambda block, row, head: (row, jax.lax.div(head, group), 0 if whole else block, *[0] * len(rest)),
-            )
-
-        return jax.tree.map(piece, tree)
-
-    call = functools.partial(
-        pallas.pallas_call,
+def _launch(kernel: Any, inputs: Sequence[Array], outputs: Sequence[Any]) -> Sequence[Array]:
+    """One program for each block, head and row of the first output."""
+    query, key, _, ends = inputs[:4]
+    batch, length, heads, size = outputs[0].shape
+    tiling = _tiling(query)
+    return launch(
         kernel,
-        out_shape=[jax.ShapeDtypeStruct(it.shape, it.dtype) for it in results],
-        grid=(length // _block(), batch, heads),
-        in_specs=[pieces(own, _block()), pieces(others, None, whole=True), pieces(bounds, None)],
-        out_specs=pieces(list(results), _block()),
-        name=program.__name__,
+        (triton.cdiv(length, tiling.own), heads, batch),
+        inputs,
+        outputs,
+        warps=tiling.warps,
+        stages=tiling.stages,
+        time=query.shape[1],
+        heads=query.shape[2],
+        key_count=key.shape[1],
+        key_heads=key.shape[2],
+        span_count=ends.shape[1],
+        size=size,
+        columns=_columns(size),
+        scale=size**-0.5,
+        own=tiling.own,
+        visited=tiling.visited,
+        depth=tiling.depth,
+        precision=exact_products() if query.dtype == jnp.float32 else None,
     )
-    compiled = call(compiler_params=triton.CompilerParams(num_warps=4, num_stages=2))
-    return jax.lax.platform_dependent(own, others, bounds, cuda=compiled, rocm=compiled, default=call(interpret=True))
+
+
+@triton.jit
+def _block(
+    head: tl.tensor,
+    start: tl.tensor,
+    count: tl.constexpr,
+    length: tl.constexpr,
+    heads: tl.constexpr,
+    size: tl.constexpr,
+) -> tuple:
+    """Where `count` tokens of one head of this program's row lie: the first, the others from it, and which exist."""
+    token = tl.arange(0, count)[:, None]
+    origin = ((tl.program_id(2) * length + start) * heads + head) * size
+    return origin, token * (heads * size), start + token < length
+
+
+@triton.jit
+def _read(array: tl.tensor, block: tl.tuple, channels: tl.tensor, size: tl.constexpr) -> tl.tensor:
+    origin, tokens, exists = block
+    return tl.load(array + origin + (tokens + channels), exists & (channels < size), 0)
+
+
+@triton.jit
+def _write(array: tl.tensor, block: tl.tuple, channels: tl.tensor, size: tl.constexpr, values: tl.tensor) -> None:
+    origin, tokens, exists = block
+    tl.store(array + origin + (tokens + channels), values.to(array.dtype.element_ty), exists & (channels < size))
+
+
+@triton.jit
+def _products(
+    left: tl.tensor,
+    left_block: tl.tuple,
+    right: tl.tensor,
+    right_block: tl.tuple,
+    size: tl.constexpr,
+    depth: tl.constexpr,
+    precision: tl.constexpr,
+) -> tl.tensor:
+    """Of each token of one block with each of another, `depth` channels at a time.
+
+    If that is all of them, Triton reads each block only once, and keeps a program's own outside the caller's loop.
+    """
+    total = tl.zeros((left_block[1].shape[0], right_block[1].shape[0]), tl.float32)
+    for start in range(0, size, depth):
+        channels = start + tl.arange(0, depth)[None, :]
+        lefts = _read(left, left_block, channels, size)
+        rights = _read(right, right_block, channels, size)
+        total = tl.dot(lefts, tl.trans(rights), total, input_precision=precision)
+    return total
+
+
+@triton.jit
+def _span(ends: tl.tensor, span: tl.tensor, queries: tl.tensor, time: tl.constexpr, span_count: tl.constexpr) -> tuple:
+    """The first and last key of one span of these queries. It is empty for padding."""
+    firsts = ends + (tl.program_id(2) * span_count + span) * 2 * time + queries
+    return tl.load(firsts, queries < time, 0), tl.load(firsts + time, queries < time, -1)
+
+
+@triton.jit
+def _reach(first: tl.tensor, last: tl.tensor, key_count: tl.constexpr) -> tuple:
+    """The range of keys that covers these spans."""
+    return tl.min(tl.where(first <= last, first, key_count)), tl.max(tl.where(first <= last, last + 1, 0))
+
+
+@triton.jit
+def attention_forward(
+    query: tl.tensor,
+    key: tl.tensor,
+    value: tl.tensor,
+    ends: tl.tensor,
+    found: tl.tensor,
+    log_totals: tl.tensor,
+    time: tl.constexpr,
+    heads: tl.constexpr,
+    key_count: tl.constexpr,
+    key_heads: tl.constexpr,
+    span_count: tl.constexpr,
+    size: tl.constexpr,
+    columns: tl.constexpr,
+    scale: tl.constexpr,
+    own: tl.constexpr,
+    visited: tl.constexpr,
+    depth: tl.constexpr,
+    precision: tl.constexpr,
+) -> None:
+    head = tl.program_id(1)
+    places = tl.program_id(0) * own + tl.arange(0, own)
+    channels = tl.arange(0, columns)[None, :]
+    own_block = _block(head, tl.program_id(0) * own, own, time, heads, size)
+    top = tl.full((own,), _UNSEEN, tl.float32)
+    total = tl.zeros((own,), tl.float32)
+    answers = tl.zeros((own, columns), tl.float32)
+    for span in range(span_count):
+        first, last = _span(ends, span, places, time, span_count)
+        lowest, beyond = _reach(first, last, key_count)
+        for start in range(lowest, beyond, visited):
+            block = _block(head // (heads // key_heads), start, visited, key_count, key_heads, size)
+            key_places = start + tl.arange(0, visited)[None, :]
+            seen = (first[:, None] <= key_places) & (key_places <= last[:, None])
+            scores = _products(query, own_block, key, block, size, depth, precision)
+            scores = tl.where(seen, scores * (scale * _LOG2_E), float("-inf"))
+            higher = tl.maximum(top, tl.max(scores, 1))
+            shares = tl.exp2(scores - higher[:, None])
+            shrink = tl.exp2(top - higher)
+            total = shrink * total + tl.sum(shares, 1)
+            answers *= shrink[:, None]
+            values = _read(value, block, channels, size)
+            answers = tl.dot(shares.to(values.dtype), values, answers, input_precision=precision)
+            top = higher
+    total = tl.where(total == 0, 1, total)  # padding sees nothing
+    _write(found, own_block, channels, size, answers / total[:, None])
+    tl.store(log_totals + (tl.program_id(2) * heads + head) * time + places, top + tl.log2(total), places < time)
+
+
+@triton.jit
+def attention_to_queries(
+    query: tl.tensor,
+    key: tl.tensor,
+    value: tl.tensor,
+    ends: tl.tensor,
+    log_totals: tl.tensor,
+    cotangent: tl.tensor,
+    found: tl.tensor,
+    to_query: tl.tensor,
+    means: tl.tensor,
+    time: tl.constexpr,
+    heads: tl.constexpr,
+    key_count: tl.constexpr,
+    key_heads: tl.constexpr,
+    span_count: tl.constexpr,
+    size: tl.constexpr,
+    columns: tl.constexpr,
+    scale: tl.constexpr,
+    own: tl.constexpr,
+    visited: tl.constexpr,
+    depth: tl.constexpr,
+    precision: tl.constexpr,
+) -> None:
+    """It also leaves the `means` of each query's pulls on its shares, which the keys' kernel needs too."""
+    head = tl.program_id(1)
+    places = tl.program_id(0) * own + tl.arange(0, own)
+    channels = tl.arange(0, columns)[None, :]
+    own_block = _block(head, tl.program_id(0) * own, own, time, heads, size)
+    each_query = (tl.program_id(2) * heads + head) * time + places
+    cotangents = _read(cotangent, own_block, channels, size)
+    mean = tl.sum(cotangents.to(tl.float32) * _read(found, own_block, channels, size).to(tl.float32), 1)
+    tl.store(means + each_query, mean, places < time)
+    log_total = tl.load(log_totals + each_query, places < time, 0)
+    to_queries = tl.zeros((own, columns), tl.float32)
+    for span in range(span_count):
+        first, last = _span(ends, span, places, time, span_count)
+        lowest, beyond = _reach(first, last, key_count)
+        for start in range(lowest, beyond, visited):
+            block = _block(head // (heads // key_heads), start, visited, key_count, key_heads, size)
+            key_places = start + tl.arange(0, visited)[None, :]
+            seen = (first[:, None] <= key_places) & (key_places <= last[:, None])
+            scores = _products(query, own_block, key, block, size, depth, precision)
+            shares = tl.where(seen, tl.exp2(scores * (scale * _LOG2_E) - log_total[:, None]), 0)
+            pulls = _products(cotangent, own_block, value, block, size, depth, precision)
+            slopes = shares * (pulls - mean[:, None])
+            keys = _read(key, block, channels, size)
+            to_queries = tl.dot(slopes.to(keys.dtype), keys, to_queries, input_precision=precision)
+    _write(to_query, own_block, channels, size, to_queries * scale)
+
+
+@triton.jit
+def attention_to_keys(
+    query: tl.tensor,
+    key: tl.tensor,
+    value: tl.tensor,
+    ends: tl.tensor,
+    log_totals: tl.tensor,
+    cotangent: tl.tensor,
+    means: tl.tensor,
+    viewers: tl.tensor,
+    to_key: tl.tensor,
+    to_value: tl.tensor,
+    time: tl.constexpr,
+    heads: tl.constexpr,
+    key_count: tl.constexpr,
+    key_heads: tl.constexpr,
+    span_count: tl.constexpr,
+    size: tl.constexpr,
+    columns: tl.constexpr,
+    scale: tl.constexpr,
+    own: tl.constexpr,
+    visited: tl.constexpr,
+    depth: tl.constexpr,
+    precision: tl.constexpr,
+) -> None:
+    """Its scores are [keys, queries]: transposing them afterwards would take more registers."""
+    key_places = tl.program_id(0) * own + tl.arange(0, own)[:, None]
+    channels = tl.arange(0, columns)[None, :]
+    own_block = _block(tl.program_id(1), tl.program_id(0) * own, own, key_count, key_heads, size)
+    to_keys = tl.zeros((own, columns), tl.float32)
+    to_values = tl.zeros((own, columns), tl.float32)
+    for turn in range(heads // key_heads * span_count):  # each span of each head that shares these keys
+        head = tl.program_id(1) * (heads // key_heads) + turn // span_count
+        span = turn % span_count
+        earliest, latest = _span(viewers, span, tl.program_id(0), (key_count + own - 1) // own, span_count)
+        for start in range(earliest // visited * visited, latest + 1, visited):
+            block = _block(head, start, visited, time, heads, size)
+            places = start + tl.arange(0, visited)
+            each_query = (tl.program_id(2) * heads + head) * time + places
+            first, last = _span(ends, span, places, time, span_count)
+            seen = (first[None, :] <= key_places) & (key_places <= last[None, :])
+            log_total = tl.load(log_totals + each_query, places < time, 0)
+            scores = _products(key, own_block, query, block, size, depth, precision)
+            shares = tl.where(seen, tl.exp2(scores * (scale * _LOG2_E) - log_total[None, :]), 0)
+            cotangents = _read(cotangent, block, channels, size)
+            to_values = tl.dot(shares.to(cotangents.dtype), cotangents, to_values, input_precision=precision)
+            pulls = _products(value, own_block, cotangent, block, size, depth, precision)
+            slopes = shares * (pulls - tl.load(means + each_query, places < time, 0)[None, :])
+            queries = _read(query, block, channels, size)
+            to_keys = tl.dot(slopes.to(queries.dtype), queries, to_keys, input_precision=precision)
+    _write(to_key, own_block, channels, size, to_keys * scale)
+    _write(to_value, own_block, channels, size, to_values)

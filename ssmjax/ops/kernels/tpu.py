@@ -1,4 +1,4 @@
-"""A sweep for TPUs: chunks of time stream through VMEM, where the carry of a block of rows stays."""
+"""The scan's sweeps for TPUs, in Pallas: chunks of time stream through VMEM, where the rows' carry stays."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -14,9 +14,20 @@ _CARRY_REGISTERS = 16  # enough rows that their sums overlap, few enough that a 
 _BUFFER_BYTES = 8 * 2**20  # half of the smallest VMEM
 
 
-def sweep(
-    step: Callable, initial: Array, inputs: Sequence[Array], output_count: int, reverse: bool, interpret: bool = False
+def forward(step: Callable, initial: Array, decay: Array, drive: Array, keep: Array) -> Array:
+    # The next state is both the carry and the output.
+    return _sweep(lambda *given: step(*given) * 2, initial, (decay, drive, keep), output_count=1, reverse=False)[1]
+
+
+def backward(
+    step: Callable, initial: Array, decay: Array, drive: Array, keep: Array, states: Array, cotangents: Array
 ) -> Sequence[Array]:
+    inputs = (cotangents, jnp.concatenate([initial[None], states[:-1]]), decay, drive, keep)
+    return _sweep(step, jnp.zeros_like(initial), inputs, output_count=2, reverse=True)
+
+
+def _sweep(step: Callable, initial: Array, inputs: Sequence[Array], output_count: int, reverse: bool) -> list[Array]:
+    """A `lax.scan` of `step(carry, *inputs) -> (carry, *outputs)`. It gives the final carry, then the outputs."""
     length, (rows, width) = len(inputs[0]), initial.shape
     across = pallas.cdiv(width, _LANES)
     down = min(max(_CARRY_REGISTERS // across, 1), pallas.cdiv(rows, _SUBLANES))
@@ -59,6 +70,6 @@ def sweep(
         in_specs=[state, [sequence(x.shape[-1]) for x in inputs]],
         out_specs=[state] + [sequence(width)] * output_count,
         compiler_params=tpu.CompilerParams(dimension_semantics=("parallel", "arbitrary")),
-        interpret=interpret,
-        name=f"sweep{step.__name__}",
+        interpret=jax.default_backend() != "tpu",
+        name="scan_backward" if reverse else "scan_forward",
     )(initial, list(inputs))
