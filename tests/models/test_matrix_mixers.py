@@ -70,7 +70,7 @@ def test_the_default_head_size_fits_the_width(name, width, size):
     [
         ("deltanet", {"head_size": 32}, "head_size is 32, but it must divide deltanet's inner width, 16"),
         ("mamba2", {"head_size": 8, "groups": 3}, "groups is 3, but it must divide 4"),
-        ("mamba2", {"chunk": -1}, "chunk.*at least 0"),
+        ("mamba2", {"chunk": -1}, "chunk.*0 or more"),
     ],
 )
 def test_mistakes_are_refused(name, options, message):

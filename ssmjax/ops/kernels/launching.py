@@ -72,7 +72,8 @@ def launch(
         found = _interpret(kernel, grid, list(pointers), arrays, results, constants)
     else:
         types = tuple((name, _POINTERS[it.dtype.name]) for name, it in pointers.items())
-        compiled = compile_kernel(kernel, target, types, tuple(constants.items()), warps, stages)
+        is_small = all(it.size * it.dtype.itemsize <= _LARGEST_ARRAY for it in pointers.values())
+        compiled = compile_kernel(kernel, target, types, tuple(constants.items()), warps, stages, is_small)
         found = jaxlib_call.call(compiled, grid, arrays, results, _ALIGNMENT)
     remaining = iter(found)
     return [None if it is None else next(remaining) for it in outputs]
@@ -80,15 +81,17 @@ def launch(
 
 @functools.cache
 def compile_kernel(
-    kernel: triton.JITFunction, target: Target, types: tuple, constants: tuple, warps: int, stages: int
+    kernel: triton.JITFunction, target: Target, types: tuple, constants: tuple, warps: int, stages: int, is_small: bool
 ) -> CompiledKernel:
     signature = {name: dict(types).get(name, "constexpr") for name in kernel.arg_names}
-    aligned = {(kernel.arg_names.index(name),): [["tt.divisibility", _ALIGNMENT]] for name, _ in types}
+    # Within 2 GB, an AMD card addresses by 32-bit offsets, which take half the registers.
+    promises = [["tt.divisibility", _ALIGNMENT]] + [["tt.pointer_range", 32]] * (is_small and target.backend == "hip")
+    attributes = {(kernel.arg_names.index(name),): promises for name, _ in types}
     options = {"num_warps": warps, "num_stages": stages, "enable_fp_fusion": True}
     if target.backend == "cuda" and int(target.arch) < 100:
         options["ptx_version"] = _PTX_VERSION
     with interpreter.LANGUAGE:
-        return triton.compile(ASTSource(kernel, signature, dict(constants), aligned), GPUTarget(*target), options)
+        return triton.compile(ASTSource(kernel, signature, dict(constants), attributes), GPUTarget(*target), options)
 
 
 def _interpret(

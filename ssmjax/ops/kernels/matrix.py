@@ -1,5 +1,7 @@
 """The matrix recurrence and its gradient on a GPU, in two launches each. `matrix_programs.py` has the kernels."""
 
+import dataclasses
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -19,6 +21,9 @@ def fused_recurrence(
     state: Matrices, inputs: Inputs, resets: Bool[Array, "batch time"] | None, precision: str
 ) -> tuple[Matrices, Array]:
     """What `chunked` computes, without forks."""
+    if inputs.log_decay.shape[3] > 1:  # each head's decays then make its keys its own
+        query, key = (it.repeat(state.shape[1] // it.shape[2], axis=2) for it in (inputs.query, inputs.key))
+        inputs = inputs._replace(query=query, key=key)
     operands = jax.tree.map(lambda it: it.astype(activation_type(precision)), inputs)
     return on_own_rows(_in_whole_chunks, (0, 0, 0), 0)(state, operands._replace(log_decay=inputs.log_decay), resets)
 
@@ -41,21 +46,22 @@ def _in_whole_chunks(state: Matrices, inputs: Inputs, resets: Array | None) -> t
 
 
 def _sizes(inputs: Inputs) -> programs.Sizes:
-    """The blocks are the largest with which no kernel outgrows the registers or the shared memory."""
+    """The blocks are chosen by what the compiler reports of registers and shared memory. No card has timed them."""
     (_, time, heads, value_size), (groups, key_size) = inputs.value.shape, inputs.key.shape[2:]
     by_channel, backend = inputs.log_decay.shape[3] > 1, current_target().backend
     whole_key, whole_value = (max(_SMALLEST_BLOCK, triton.next_power_of_2(it)) for it in (key_size, value_size))
-    is_heavy = inputs.value.dtype == jnp.float32 or whole_key > 128 or (by_channel and whole_key > 64)
+    is_heavy = inputs.value.dtype == jnp.float32 or whole_key > 128
     if backend == "hip":
-        chunk = key_block = value_block = 16 if is_heavy else 32
-    else:
-        chunk = value_block = 32 if is_heavy and backend == "cuda" else 64
-        key_block = 32 if by_channel and backend == "cuda" else chunk
+        chunk, key_block, value_block = (16, 16, 16) if is_heavy else (32, 16, 32)
+    elif backend == "cuda":
+        chunk, key_block, value_block = (32, 16, 16) if is_heavy else (64, 16 if by_channel else 32, 32)
+    else:  # the interpreter pays for each block, whatever its size
+        chunk = key_block = value_block = 64
     return programs.Sizes(
         groups=groups,
         heads=heads,
-        key=key_size,
-        value=value_size,
+        key_size=key_size,
+        value_size=value_size,
         by_channel=by_channel,
         chunk=chunk,
         chunks=triton.cdiv(time, chunk),
@@ -64,6 +70,7 @@ def _sizes(inputs: Inputs) -> programs.Sizes:
         key_block=min(key_block, whole_key),
         value_block=min(value_block, whole_value),
         exact=exact_products(),
+        is_amd=backend == "hip",
     )
 
 
@@ -79,51 +86,52 @@ def _forward(
     query, key, value, total, erase = inputs
     sizes, rows = _sizes(inputs), len(state)
     square = jax.ShapeDtypeStruct((*value.shape[:3], sizes.chunk), value.dtype)
-    scores, inverse = launch(
+    scores, inverse, *decayed = launch(
         programs.weigh_pairs,
         (rows * sizes.chunks, sizes.heads),
         [query, key, erase, total, texts],
-        [square, None if erase is None else square],
+        [square, None if erase is None else square, *([query, key, erase] if sizes.by_channel else [None] * 3)],
         **_options(sizes),
     )
+    carrying = [*(decayed if sizes.by_channel else [query, key, erase]), total, texts, scores, inverse]
     states = jax.ShapeDtypeStruct((rows * sizes.chunks, *state.shape[1:]), value.dtype) if for_gradient else None
     outputs, state, states, written = launch(
         programs.carry_state,
-        (rows * sizes.heads, triton.cdiv(sizes.value, sizes.value_block)),
-        [query, key, erase, total, texts, scores, inverse, value, state],
+        (rows * sizes.heads, triton.cdiv(sizes.value_size, sizes.value_block)),
+        [*carrying, value, state],
         [value, state, states, value if for_gradient and erase is not None else None],
         **_options(sizes),
     )
     inputs = inputs if written is None else inputs._replace(value=written)
-    return (state, outputs), (inputs, texts, scores, inverse, states)
+    return (state, outputs), (inputs, texts, carrying, states)
 
 
 def _backward(saved: tuple, cotangents: tuple[Matrices, Array]) -> tuple[Matrices, Inputs, None]:
-    (inputs, texts, scores, inverse, states), (to_state, to_outputs) = saved, cotangents
+    (inputs, texts, carrying, states), (to_state, to_outputs) = saved, cotangents
     query, key, written, total, erase = inputs
     sizes, rows = _sizes(inputs), len(to_state)
     to_value, to_state, to_states = launch(
         programs.carry_gradient,
-        (rows * sizes.heads, triton.cdiv(sizes.value, sizes.value_block)),
-        [query, key, erase, total, texts, scores, inverse, to_outputs, to_state],
+        (rows * sizes.heads, triton.cdiv(sizes.value_size, sizes.value_block)),
+        [*carrying, to_outputs, to_state],
         [written, to_state, states],
         **_options(sizes),
     )
-    key_blocks = triton.cdiv(sizes.key, sizes.key_block)
+    key_blocks = triton.cdiv(sizes.key_size, sizes.key_block)
     shares = jax.ShapeDtypeStruct((*total.shape[:3], key_blocks), total.dtype)
     to_query, to_key, to_erase, to_total = launch(
         programs.gather_gradients,
         (rows * sizes.chunks, sizes.groups, key_blocks),
         [query, key, erase, total, texts, written, states, to_outputs, None if erase is None else to_value, to_states],
         [query, key, erase, total if sizes.by_channel else shares],
-        **_options(sizes),
+        **_options(dataclasses.replace(sizes, value_block=sizes.key_block)),  # it has the most to keep in registers
     )
     to_total = to_total if sizes.by_channel else to_total.sum(axis=-1, keepdims=True)
     return to_state, Inputs(to_query, to_key, to_value, to_total, to_erase), None
 
 
 def _options(sizes: programs.Sizes) -> dict:
-    return {"sizes": sizes, "warps": 8, "stages": 1 if current_target().backend == "hip" else 2}
+    return {"sizes": sizes} | ({"warps": 8, "stages": 1} if sizes.is_amd else {"warps": 4, "stages": 2})
 
 
 _recurrence.defvjp(_forward, _backward)

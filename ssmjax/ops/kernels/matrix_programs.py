@@ -9,6 +9,8 @@
 Only the two kernels that carry S and its gradient go through the chunks in order. Sequences are
 [token, head, column], with the rows of the batch end to end, and `to_x` is the gradient by x. Every exponent that
 counts is at most 0, so no decay is too strong.
+
+`disable_licm` makes a loop work out its addresses again in each turn, where keeping them would spill registers.
 """
 
 from dataclasses import dataclass
@@ -21,8 +23,8 @@ import triton.language as tl
 class Sizes:
     groups: int
     heads: int
-    key: int
-    value: int
+    key_size: int
+    value_size: int
     by_channel: bool
     chunk: int
     chunks: int  # in each row
@@ -31,6 +33,7 @@ class Sizes:
     key_block: int
     value_block: int
     exact: str  # how to multiply float32
+    is_amd: bool
 
 
 @triton.jit
@@ -42,9 +45,15 @@ def weigh_pairs(
     texts: tl.tensor,
     all_scores: tl.tensor,
     inverses: tl.tensor,
+    decayed_queries: tl.tensor,
+    decayed_keys: tl.tensor,
+    decayed_erases: tl.tensor,
     sizes: tl.constexpr,
 ) -> None:
-    """The scores and (I + overlaps)^-1 of one chunk and head."""
+    """The scores and (I + overlaps)^-1 of one chunk and head.
+
+    With a decay for each channel, it also multiplies that into the queries, keys and erases that meet the state.
+    """
     kind: tl.constexpr = keys.dtype.element_ty
     first, head = tl.program_id(0) * sizes.chunk, tl.program_id(1)
     group = head // (sizes.heads // sizes.groups)
@@ -52,16 +61,21 @@ def weigh_pairs(
     tokens = first + places
     scores = tl.zeros((sizes.chunk, sizes.chunk), tl.float32)
     overlaps = tl.zeros((sizes.chunk, sizes.chunk), tl.float32)
-    for start in range(0, sizes.key, sizes.key_block):
+    for start in tl.range(0, sizes.key_size, sizes.key_block, disable_licm=True):
         channels = start + tl.arange(0, sizes.key_block)
-        query = _load(queries, tokens, group, sizes.groups, channels, sizes.key)
-        key = _load(keys, tokens, group, sizes.groups, channels, sizes.key)
+        query = _load(queries, tokens, group, sizes.groups, channels, sizes.key_size)
+        key = _load(keys, tokens, group, sizes.groups, channels, sizes.key_size)
         if erases is not None:
-            erase = _load(erases, tokens, head, sizes.heads, channels, sizes.key)
+            erase = _load(erases, tokens, head, sizes.heads, channels, sizes.key_size)
         if sizes.by_channel:
+            entering, leaving, _ = _shares(totals, texts, first, head, channels, sizes)
+            _store(decayed_queries, tokens, head, sizes.heads, channels, sizes.key_size, query * entering)
+            _store(decayed_keys, tokens, head, sizes.heads, channels, sizes.key_size, key * leaving)
+            if erases is not None:
+                _store(decayed_erases, tokens, head, sizes.heads, channels, sizes.key_size, erase * entering)
             own = tl.sum(query.to(tl.float32) * key.to(tl.float32), 1)
             scores += tl.where(places[:, None] == places[None, :], own[:, None], 0.0)
-            for level in range(sizes.levels):
+            for level in tl.range(sizes.levels, disable_licm=True):
                 pairs, halves = _level(totals, texts, first, head, channels, level, sizes)
                 earlier = tl.trans(key * halves)
                 scores += tl.where(pairs, _dot(query * halves, earlier, kind, sizes), 0.0)
@@ -104,24 +118,24 @@ def carry_state(
     places, channels = tl.arange(0, sizes.chunk), tl.arange(0, sizes.whole_key)
     columns = tl.program_id(1) * sizes.value_block + tl.arange(0, sizes.value_block)
     state = _load_state(initial, row, head, channels, columns, sizes)
-    for number in range(sizes.chunks):
+    for number in tl.range(sizes.chunks, disable_licm=True):
         chunk = row * sizes.chunks + number
         tokens = chunk * sizes.chunk + places
         if states is not None:
             _store_state(states, chunk, head, channels, columns, sizes, state)
         entering, leaving, passing = _shares(totals, texts, chunk * sizes.chunk, head, channels, sizes)
-        written = _load(values, tokens, head, sizes.heads, columns, sizes.value)
+        written = _load(values, tokens, head, sizes.heads, columns, sizes.value_size)
         if erases is not None:
-            erase = _load(erases, tokens, head, sizes.heads, channels, sizes.key)
+            erase = _load(erases, tokens, head, sizes.heads, channels, sizes.key_size)
             inverse = _load(inverses, tokens, head, sizes.heads, places, sizes.chunk)
             written = _dot(inverse, written - _read(erase, entering, state, sizes), kind, sizes)
             if all_written is not None:
-                _store(all_written, tokens, head, sizes.heads, columns, sizes.value, written)
-        query = _load(queries, tokens, group, sizes.groups, channels, sizes.key)
+                _store(all_written, tokens, head, sizes.heads, columns, sizes.value_size, written)
+        query = _load(queries, tokens, group, sizes.groups, channels, sizes.key_size)
         scores = _load(all_scores, tokens, head, sizes.heads, places, sizes.chunk)
         output = _read(query, entering, state, sizes) + _dot(scores, written, kind, sizes)
-        _store(outputs, tokens, head, sizes.heads, columns, sizes.value, output)
-        key = _load(keys, tokens, group, sizes.groups, channels, sizes.key)
+        _store(outputs, tokens, head, sizes.heads, columns, sizes.value_size, output)
+        key = _load(keys, tokens, group, sizes.groups, channels, sizes.key_size)
         state = passing[:, None] * state + _write(key, leaving, written, sizes)
     _store_state(final, row, head, channels, columns, sizes, state)
 
@@ -149,23 +163,24 @@ def carry_gradient(
     places, channels = tl.arange(0, sizes.chunk), tl.arange(0, sizes.whole_key)
     columns = tl.program_id(1) * sizes.value_block + tl.arange(0, sizes.value_block)
     to_state = _load_state(to_final, row, head, channels, columns, sizes)
-    for number in range(sizes.chunks):
+    for number in tl.range(sizes.chunks, disable_licm=True):
         chunk = (row + 1) * sizes.chunks - 1 - number
         tokens = chunk * sizes.chunk + places
         _store_state(to_states, chunk, head, channels, columns, sizes, to_state)
         entering, leaving, passing = _shares(totals, texts, chunk * sizes.chunk, head, channels, sizes)
-        to_output = _load(to_outputs, tokens, head, sizes.heads, columns, sizes.value)
-        key = _load(keys, tokens, group, sizes.groups, channels, sizes.key)
+        key = _load(keys, tokens, group, sizes.groups, channels, sizes.key_size)
+        to_value = _read(key, leaving, to_state, sizes)
+        to_output = _load(to_outputs, tokens, head, sizes.heads, columns, sizes.value_size)
         scores = _load(all_scores, tokens, head, sizes.heads, places, sizes.chunk)
-        to_value = _dot(tl.trans(scores), to_output, kind, sizes) + _read(key, leaving, to_state, sizes)
-        query = _load(queries, tokens, group, sizes.groups, channels, sizes.key)
+        to_value += _dot(tl.trans(scores), to_output, kind, sizes)
+        query = _load(queries, tokens, group, sizes.groups, channels, sizes.key_size)
         to_state = passing[:, None] * to_state + _write(query, entering, to_output, sizes)
         if erases is not None:
             inverse = _load(inverses, tokens, head, sizes.heads, places, sizes.chunk)
             to_value = _dot(tl.trans(inverse), to_value, kind, sizes)
-            erase = _load(erases, tokens, head, sizes.heads, channels, sizes.key)
+            erase = _load(erases, tokens, head, sizes.heads, channels, sizes.key_size)
             to_state -= _write(erase, entering, to_value, sizes)
-        _store(to_values, tokens, head, sizes.heads, columns, sizes.value, to_value)
+        _store(to_values, tokens, head, sizes.heads, columns, sizes.value_size, to_value)
     _store_state(to_initial, row, head, channels, columns, sizes, to_state)
 
 
@@ -197,74 +212,80 @@ def gather_gradients(
     channels = tl.program_id(2) * sizes.key_block + tl.arange(0, sizes.key_block)
     group_to_query = tl.zeros((sizes.chunk, sizes.key_block), tl.float32)
     group_to_key = tl.zeros((sizes.chunk, sizes.key_block), tl.float32)
-    for member in range(members):
+    for member in tl.range(members, disable_licm=True):
         head = group * members + member
 
-        # Sums over the value's columns.
+        # By the scores and the overlaps.
         to_scores = tl.zeros((sizes.chunk, sizes.chunk), tl.float32)
         to_overlaps = tl.zeros((sizes.chunk, sizes.chunk), tl.float32)
+        for start in tl.range(0, sizes.value_size, sizes.value_block, disable_licm=True):
+            columns = start + tl.arange(0, sizes.value_block)
+            written = tl.trans(_load(all_written, tokens, head, sizes.heads, columns, sizes.value_size))
+            to_output = _load(to_outputs, tokens, head, sizes.heads, columns, sizes.value_size)
+            to_scores += _dot(to_output, written, kind, sizes)
+            if erases is not None:
+                to_value = _load(to_values, tokens, head, sizes.heads, columns, sizes.value_size)
+                to_overlaps -= _dot(to_value, written, kind, sizes)
+        own = tl.sum(tl.where(places[:, None] == places[None, :], to_scores, 0.0), 1)[:, None]
+
+        # From those to the pairs of tokens.
         to_query = tl.zeros((sizes.chunk, sizes.key_block), tl.float32)
         to_key = tl.zeros((sizes.chunk, sizes.key_block), tl.float32)
         to_erase = tl.zeros((sizes.chunk, sizes.key_block), tl.float32)
-        to_passing = tl.zeros((sizes.key_block,), tl.float32)
-        for start in range(0, sizes.value, sizes.value_block):
-            columns = start + tl.arange(0, sizes.value_block)
-            state = _load_state(states, chunk, head, channels, columns, sizes)
-            to_state = _load_state(to_states, chunk, head, channels, columns, sizes)
-            written = _load(all_written, tokens, head, sizes.heads, columns, sizes.value)
-            to_output = _load(to_outputs, tokens, head, sizes.heads, columns, sizes.value)
-            to_passing += tl.sum(state.to(tl.float32) * to_state.to(tl.float32), 1)
-            to_key += _dot(written, tl.trans(to_state), kind, sizes)
-            to_scores += _dot(to_output, tl.trans(written), kind, sizes)
-            to_query += _dot(to_output, tl.trans(state), kind, sizes)
-            if erases is not None:
-                to_value = _load(to_values, tokens, head, sizes.heads, columns, sizes.value)
-                to_overlaps -= _dot(to_value, tl.trans(written), kind, sizes)
-                to_erase -= _dot(to_value, tl.trans(state), kind, sizes)
-
-        # Through the states. Terms with no decay in them stay out of `to_total`: they would cancel there, and take
-        # the digits of the small ones with them.
-        query = _load(queries, tokens, group, sizes.groups, channels, sizes.key)
-        key = _load(keys, tokens, group, sizes.groups, channels, sizes.key)
-        entering, leaving, passing = _shares(totals, texts, first, head, channels, sizes)
-        to_query *= entering
-        to_key *= leaving
-        to_leaving = tl.where(is_last, 0.0, key * to_key)
-        to_total = tl.where(is_last, (tl.sum(to_leaving, 0) + passing * to_passing)[None, :], -to_leaving)
-        own = tl.sum(tl.where(places[:, None] == places[None, :], to_scores, 0.0), 1)[:, None]
-        group_to_query += own * key
-        group_to_key += own * query + to_key
-        if erases is not None:
-            erase = _load(erases, tokens, head, sizes.heads, channels, sizes.key)
-            to_erase *= entering
-
-        # Through the pairs of tokens.
-        to_key = tl.zeros((sizes.chunk, sizes.key_block), tl.float32)
-        for level in range(sizes.levels if sizes.by_channel else 1):
+        for level in tl.range(sizes.levels if sizes.by_channel else 1, disable_licm=True):
             if sizes.by_channel:
                 pairs, halves = _level(totals, texts, first, head, channels, level, sizes)
                 weights = pairs.to(tl.float32)
             else:
                 weights, halves = _head_decays(totals, texts, first, head, sizes), 1.0
-            to_query += halves * _dot(weights * to_scores, key * halves, kind, sizes)
-            to_key += halves * _dot(tl.trans(weights * to_scores), query * halves, kind, sizes)
+            key = (halves * _load(keys, tokens, group, sizes.groups, channels, sizes.key_size)).to(kind)
+            query = halves * _load(queries, tokens, group, sizes.groups, channels, sizes.key_size)
+            pulls = (weights * to_scores).to(kind)
+            to_query += halves * _dot(pulls, key, kind, sizes)
+            to_key += halves * _dot(tl.trans(pulls), query, kind, sizes)
             if erases is not None:
-                to_erase += halves * _dot(weights * to_overlaps, key * halves, kind, sizes)
-                to_key += halves * _dot(tl.trans(weights * to_overlaps), erase * halves, kind, sizes)
+                erase = halves * _load(erases, tokens, head, sizes.heads, channels, sizes.key_size)
+                pulls = (weights * to_overlaps).to(kind)
+                to_erase += halves * _dot(pulls, key, kind, sizes)
+                to_key += halves * _dot(tl.trans(pulls), erase, kind, sizes)
 
-        group_to_query += to_query
-        group_to_key += to_key
+        # Through the states.
+        entering, leaving, passing = _shares(totals, texts, first, head, channels, sizes)
+        to_writer = tl.zeros((sizes.chunk, sizes.key_block), tl.float32)
+        to_passing = tl.zeros((sizes.key_block,), tl.float32)
+        for start in tl.range(0, sizes.value_size, sizes.value_block, disable_licm=True):
+            columns = start + tl.arange(0, sizes.value_block)
+            state = _load_state(states, chunk, head, channels, columns, sizes)
+            to_state = _load_state(to_states, chunk, head, channels, columns, sizes)
+            to_passing += tl.sum(state.to(tl.float32) * to_state.to(tl.float32), 1)
+            written = _load(all_written, tokens, head, sizes.heads, columns, sizes.value_size)
+            to_writer += _dot(written, tl.trans(to_state), kind, sizes)
+            to_output = _load(to_outputs, tokens, head, sizes.heads, columns, sizes.value_size)
+            to_query += entering * _dot(to_output, tl.trans(state), kind, sizes)
+            if erases is not None:
+                to_value = _load(to_values, tokens, head, sizes.heads, columns, sizes.value_size)
+                to_erase -= entering * _dot(to_value, tl.trans(state), kind, sizes)
+        to_writer *= leaving
+
+        # A token's own score and the last token's write hold no decay, so they stay out of `to_total`. They would
+        # cancel there, and take the digits of the small terms with them.
+        query = _load(queries, tokens, group, sizes.groups, channels, sizes.key_size)
+        key = _load(keys, tokens, group, sizes.groups, channels, sizes.key_size)
+        to_leaving = tl.where(is_last, 0.0, key * to_writer)
+        to_total = tl.where(is_last, (tl.sum(to_leaving, 0) + passing * to_passing)[None, :], -to_leaving)
         to_total += query * to_query - key * to_key
+        group_to_query += to_query + own * key
+        group_to_key += to_key + to_writer + own * query
         if erases is not None:
-            to_total += erase * to_erase
-            _store(to_erases, tokens, head, sizes.heads, channels, sizes.key, to_erase)
+            to_total += _load(erases, tokens, head, sizes.heads, channels, sizes.key_size) * to_erase
+            _store(to_erases, tokens, head, sizes.heads, channels, sizes.key_size, to_erase)
         if sizes.by_channel:
-            _store(to_totals, tokens, head, sizes.heads, channels, sizes.key, to_total)
+            _store(to_totals, tokens, head, sizes.heads, channels, sizes.key_size, to_total)
         else:
             share = (tokens * sizes.heads + head) * tl.num_programs(2) + tl.program_id(2)
             tl.store(to_totals + share, tl.sum(to_total, 1))
-    _store(to_queries, tokens, group, sizes.groups, channels, sizes.key, group_to_query)
-    _store(to_keys, tokens, group, sizes.groups, channels, sizes.key, group_to_key)
+    _store(to_queries, tokens, group, sizes.groups, channels, sizes.key_size, group_to_query)
+    _store(to_keys, tokens, group, sizes.groups, channels, sizes.key_size, group_to_key)
 
 
 @triton.jit
@@ -274,8 +295,10 @@ def _shares(
     """What is left of the entering state at each token, of each token's write at the end, and of that state there."""
     tokens, last = first + tl.arange(0, sizes.chunk), first + sizes.chunk - 1
     if sizes.by_channel:
-        total = _load(totals, tokens, head, sizes.heads, channels, sizes.key)
-        at_end = tl.load(totals + (last * sizes.heads + head) * sizes.key + channels, channels < sizes.key, 0.0)
+        total = _load(totals, tokens, head, sizes.heads, channels, sizes.key_size)
+        at_end = tl.load(
+            totals + (last * sizes.heads + head) * sizes.key_size + channels, channels < sizes.key_size, 0.0
+        )
     else:
         total = tl.load(totals + tokens * sizes.heads + head)[:, None]
         at_end = tl.load(totals + last * sizes.heads + head + tl.arange(0, 1))
@@ -323,8 +346,8 @@ def _level(
     """
     places = tl.arange(0, sizes.chunk)
     boundary = (((places >> level) | 1) << level) - 1
-    total = _load(totals, first + places, head, sizes.heads, channels, sizes.key)
-    at_boundary = _load(totals, first + boundary, head, sizes.heads, channels, sizes.key)
+    total = _load(totals, first + places, head, sizes.heads, channels, sizes.key_size)
+    at_boundary = _load(totals, first + boundary, head, sizes.heads, channels, sizes.key_size)
     pairs = _earlier(texts, first, sizes) & ((places[:, None] ^ places[None, :]) >> level == 1)
     return pairs, tl.exp(-tl.abs(total - at_boundary))
 
@@ -335,7 +358,7 @@ def _invert(lower: tl.tensor, sizes: tl.constexpr) -> tl.tensor:
     places = tl.arange(0, sizes.chunk)
     apart = places[:, None] ^ places[None, :]
     inverse = tl.where(apart == 0, 1.0, tl.where(apart == 1, -lower, 0.0))
-    for level in range(1, sizes.levels):
+    for level in tl.range(1, sizes.levels, disable_licm=True):
         between = tl.where(apart >> level == 1, lower, 0.0)
         inverse -= _dot(_dot(inverse, between, tl.float32, sizes), inverse, tl.float32, sizes)
     return inverse
@@ -343,28 +366,25 @@ def _invert(lower: tl.tensor, sizes: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def _read(reader: tl.tensor, shares: tl.tensor, state: tl.tensor, sizes: tl.constexpr) -> tl.tensor:
-    """(reader * shares) state"""
-    if sizes.by_channel:
-        found = _dot(reader * shares, state, reader.dtype, sizes)
-    else:
-        found = shares * _dot(reader, state, reader.dtype, sizes)
-    return found
+    """(reader * shares) state. The shares of channels are in `reader` already."""
+    found = _dot(reader, state, reader.dtype, sizes)
+    return found if sizes.by_channel else shares * found
 
 
 @triton.jit
 def _write(writer: tl.tensor, shares: tl.tensor, written: tl.tensor, sizes: tl.constexpr) -> tl.tensor:
-    """(writer * shares)^T written"""
-    if sizes.by_channel:
-        added = _dot(tl.trans(writer * shares), written, writer.dtype, sizes)
-    else:
-        added = _dot(tl.trans(writer), written * shares, writer.dtype, sizes)
-    return added
+    """(writer * shares)^T written, likewise."""
+    return _dot(tl.trans(writer), written if sizes.by_channel else written * shares, writer.dtype, sizes)
 
 
 @triton.jit
 def _dot(left: tl.tensor, right: tl.tensor, kind: tl.constexpr, sizes: tl.constexpr) -> tl.tensor:
     if kind == tl.float32:
         product = tl.dot(left.to(kind), right.to(kind), input_precision=sizes.exact)
+        if sizes.is_amd:
+            # An empty instruction that needs the result. The compiler would otherwise hold the operands of several
+            # products at once, and in float32 those outgrow the registers.
+            product = tl.inline_asm_elementwise("", "=v,0", [product], tl.float32, is_pure=False, pack=1)
     else:
         product = tl.dot(left.to(kind), right.to(kind))
     return product
@@ -395,8 +415,8 @@ def _store(
 def _state_places(
     number: tl.tensor, head: tl.tensor, channels: tl.tensor, columns: tl.tensor, sizes: tl.constexpr
 ) -> tuple:
-    places = ((number * sizes.heads + head) * sizes.key + channels[:, None]) * sizes.value + columns[None, :]
-    return places, (channels[:, None] < sizes.key) & (columns[None, :] < sizes.value)
+    places = ((number * sizes.heads + head) * sizes.key_size + channels[:, None]) * sizes.value_size + columns[None, :]
+    return places, (channels[:, None] < sizes.key_size) & (columns[None, :] < sizes.value_size)
 
 
 @triton.jit
