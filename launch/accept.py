@@ -14,6 +14,7 @@ import time
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
+from importlib.util import find_spec
 from itertools import groupby
 from pathlib import Path
 from typing import Any
@@ -26,6 +27,9 @@ from ssmjax.hardware import presets, selection
 ROOT = Path(__file__).resolve().parents[1]
 CHILD = [sys.executable, str(ROOT / "launch/accept_parts.py")]
 Record = Callable[[str, dict[str, Any]], None]  # takes a part's name and outcome
+MINUTES = 10  # for our own parts
+MIXERS = ("mamba2", "deltanet", "kda", "deltaproduct")
+PEERS = {"fla": ("fla", "torch"), "jla": ("jla",)}  # and the modules that each needs
 
 
 @dataclass(frozen=True)
@@ -34,6 +38,7 @@ class Part:
     call: tuple[str, ...]  # a function of accept_parts.py, and its arguments
     share: float  # of the time, against the others' shares
     alone: bool = True  # on the card, because it is timed or takes the memory that training would
+    optional: bool = False  # it times another library, whose failure says nothing about ours
 
 
 def all_parts(short: bool) -> list[Part]:
@@ -47,6 +52,7 @@ def all_parts(short: bool) -> list[Part]:
     if short:
         tests = {"scans": ("ops/test_exclusive.py::test_states_and_every_gradient_match_float64", tests["scans"][1])}
     speeds = {"dlm-notebook": 20, "ssm-base": 65, "gpt-tinystories": 60, "mamba2-base": 80, "deltanet-base": 80}
+    peers = [name for name, modules in PEERS.items() if all(map(find_spec, modules))]
     return [
         Part("doctor", ("doctor",), 30),
         *(Part(f"tests:{name}", ("tests", *files), 80, False) for name, files in tests.items()),
@@ -54,8 +60,10 @@ def all_parts(short: bool) -> list[Part]:
         Part("resume", ("resume",), 50, False),
         *(Part(f"scan:{name}", ("scan", name), 15) for name in ("exclusive", "linear")),
         *(Part(f"attention:{name}", ("attention", name), 20) for name in ("kernel", "cudnn")),
+        *(Part(f"matrix:{mixer}", ("matrix", mixer), 35) for mixer in MIXERS),
         Part("profile", ("profile",), 25),
         *(Part(f"speed:{recipe}", ("speed", recipe), share) for recipe, share in speeds.items()),
+        *(Part(f"{it}:{mixer}", ("peer", it, mixer), 50, optional=True) for it in peers for mixer in MIXERS),
     ]
 
 
@@ -96,7 +104,9 @@ def run_group(group: list[Part], limit: float, environment: dict[str, str], reco
             for part, (process, folder) in list(running.items()):
                 if (status := process.poll()) is not None or seconds > limit:
                     end(process)
-                    record(part.name, {"seconds": round(seconds, 1)} | outcome(status, folder))
+                    found = {"seconds": round(seconds, 1)} | outcome(status, folder)
+                    is_excused = part.optional and found["status"] == "failed"
+                    record(part.name, found | {"status": "skipped"} if is_excused else found)
                     del running[part]
 
 
@@ -123,12 +133,31 @@ def outcome(status: int | None, folder: Path) -> dict[str, Any]:
     return found | {"status": "failed", "summary": summary, "remedy": remedy_for(log), "log": log[-8000:]}
 
 
+def kernel_times(parts: dict[str, dict[str, Any]]) -> dict[str, dict[str, float]]:
+    """For each kernel that ran: the seconds of its forward and backward pass, and those of the other ways."""
+    times = {}
+    for name, part in parts.items():
+        if part.get("kernel_seconds"):
+            theirs = {it: parts.get(name.replace("matrix:", f"{it}:"), {}).get("peer_seconds") for it in PEERS}
+            times[name] = {"kernel": part["kernel_seconds"], "plain": part["lax_seconds"]}
+            times[name] |= {peer: seconds for peer, seconds in theirs.items() if seconds}
+    return times
+
+
+def print_times(times: dict[str, dict[str, float]]) -> None:
+    if columns := list(dict.fromkeys(column for row in times.values() for column in row)):
+        print(f"\n{'ms, forward and backward':26}", *(f"{it:>10}" for it in columns))
+        for name, row in times.items():
+            print(f"{name:26}", *(f"{1000 * row[it]:10.3f}" if it in row else f"{'-':>10}" for it in columns))
+
+
 def main(arguments: list[str]) -> int:
     parser = argparse.ArgumentParser("launch/accept.sh", description=__doc__.partition(" Start")[0])
     parser.add_argument("--device", help="a preset (default: SSMJAX_DEVICE, or auto)")
     parser.add_argument("--short", action="store_true", help="tiny models and few tests, for a CPU")
     parser.add_argument("--only", action="append", metavar="PART", help="a part or a kind, such as speed; repeatable")
-    parser.add_argument("--minutes", type=float, default=7.75, help="the limit for the whole (default: 7.75)")
+    limit = f"the limit for the whole (default: {MINUTES}, and 1 for each part that times another library)"
+    parser.add_argument("--minutes", type=float, help=limit)
     parser.add_argument("--out", type=Path, default=Path("accept-report.json"), metavar="FILE", help="the report")
     options, started = parser.parse_args(arguments), time.monotonic()
 
@@ -138,8 +167,9 @@ def main(arguments: list[str]) -> int:
     if absent := [name for name in options.only or () if name not in known]:
         raise unknown("part", absent[0], known)
     parts = [part for part, own in zip(parts, names, strict=True) if own.intersection(options.only or own)]
-    if not 0 < options.minutes < 1e6:
-        raise UserError(f"--minutes {options.minutes} leaves no time. Give a positive number.")
+    minutes = MINUTES + sum(part.optional for part in parts) if options.minutes is None else options.minutes
+    if not 0 < minutes < 1e6:
+        raise UserError(f"--minutes {minutes} leaves no time. Give a positive number.")
     device = options.device or os.environ.get("SSMJAX_DEVICE") or "auto"
     if device == "auto":
         device, warning = presets.detect(os.environ)
@@ -154,6 +184,7 @@ def main(arguments: list[str]) -> int:
 
     def save() -> None:
         report["passed"] = all(it["status"] in ("passed", "skipped") for it in report["parts"].values())
+        report["kernel_times"] = kernel_times(report["parts"])
         report["seconds"] = round(time.monotonic() - started, 1)
         write_atomically(options.out, json.dumps(report, indent=2).encode())
 
@@ -171,7 +202,8 @@ def main(arguments: list[str]) -> int:
         given = {"SSMJAX_DEVICE": device, "SSMJAX_CACHE": cache, "HF_HUB_OFFLINE": "1", "PYTHONUNBUFFERED": "1"}
         given |= {"ACCEPT_SHORT": "1" if options.short else "", "JAX_TRACEBACK_FILTERING": "off"}
         together = presets.PRESETS[device].platform in ("cuda", "rocm")  # a TPU admits one process at a time
-        run_all(parts, together, 60 * options.minutes, os.environ | given, record)
+        run_all(parts, together, 60 * minutes, os.environ | given, record)
+    print_times(report["kernel_times"])
     verdict = "passed" if report["passed"] else "FAILED"
     print(f"The preset {device} {verdict} in {report['seconds']:.0f} s. The report is {options.out}.")
     return 0 if report["passed"] else 1

@@ -9,10 +9,10 @@ import signal
 import subprocess
 import sys
 from collections import Counter
+from dataclasses import asdict
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
 import numpy as np
 
@@ -23,6 +23,7 @@ Outcome = dict[str, Any]
 _RUN = {"steps": 30, "save.every_steps": 10, "precision": "fp32", "samples.tokens": 0, "steps_per_call": 1}
 _RUN |= {"model.width": 32, "model.dropout": 0.1, "batch_size": 4, "seq_len": 32}
 _KILLED_AT = 15
+_PEER_TOLERANCE = 0.04  # other libraries round their products, even of float32
 
 
 def judged(passed: bool, summary: str, **details: Any) -> Outcome:
@@ -80,36 +81,65 @@ def resume(folder: Path) -> Outcome:
     return judged(error <= (0 if os.environ["SSMJAX_DEVICE"] == "cpu" else 1e-3), summary, error=error)
 
 
-def _trial(compare: Any) -> Outcome:
+def _trial(trial: Any) -> Outcome:
     """A kernel that is right but slow passes: training leaves it unused. A CPU interprets it."""
     import jax
 
     from ssmjax.ops import trials
+    from ssmjax.ops.obstacles import obstacle
 
-    if jax.default_backend() != "cpu" and (reason := trials.obstacle()):
-        return {"status": "skipped", "summary": f"Not tried: {reason}."}
-    with mock.patch.object(trials, "obstacle", lambda: None):
-        report = compare()
-    return judged(
-        report["matches"] is True, f"{'It matches, and' if report['matches'] else 'No:'} {report['reason']}.", **report
-    )
+    if found := obstacle(trial.kernel):
+        if found.remedy and jax.default_backend() != "cpu":
+            return judged(False, f"It should run here, but {found.cause}. {found.remedy}.")
+        return {"status": "skipped", "summary": f"Not tried: {found.cause}."}
+    report = trials.compare(trial)
+    verdict = "It matches, and" if report["matches"] else "No:"
+    return judged(report["matches"] is True, f"{verdict} {report['reason']}.", trial=asdict(trial), **report)
 
 
 def scan(folder: Path, name: str) -> Outcome:
-    from ssmjax.ops.recurrences import RECURRENCES
-    from ssmjax.ops.scans import compare_scans
+    from ssmjax.ops.kernel_trials import ScanTrial
 
-    return _trial(lambda: compare_scans(*((2, 5, 16) if SHORT else ()), cell=RECURRENCES[name].cell))
+    return _trial(ScanTrial(name, width=16, rows=2, length=5) if SHORT else ScanTrial(name))
 
 
 def attention(folder: Path, name: str) -> Outcome:
-    from ssmjax.hardware.presets import PRESETS
-    from ssmjax.ops.attention_trials import compare_attention
+    from ssmjax.ops.kernel_trials import AttentionTrial
 
-    platform = PRESETS[os.environ["SSMJAX_DEVICE"]].platform
-    if platform not in (["cuda"] if name == "cudnn" else ["cuda", "rocm", "cpu"]):
-        return {"status": "skipped", "summary": f"It is not for {platform}."}
-    return _trial(lambda: compare_attention(name, **({"size": 16, "time": 32} if SHORT else {})))
+    return _trial(AttentionTrial(name, size=16, length=20) if SHORT else AttentionTrial(name))
+
+
+def _matrix_trial(mixer: str) -> Any:
+    """The mixer's own call in a model of the width of `mamba2-base`, at the precision that training would take."""
+    from ssmjax.hardware.devices import resolve_precision
+    from ssmjax.models.registry import build_model
+    from ssmjax.ops.kernel_trials import MatrixTrial
+    from ssmjax.settings import recipes
+
+    changes = {"model.mixers": mixer, "model.depth": 1, "model.mixer_options": {}}
+    (call,) = build_model(recipes.load_recipe("mamba2-base", changes), 256).matrix_calls()
+    if SHORT:
+        return MatrixTrial(call._replace(groups=1, heads=1, key_size=16, value_size=16), "fp32", rows=1, length=20)
+    return MatrixTrial(call, resolve_precision("auto"), rows=8, length=1024)
+
+
+def matrix(folder: Path, mixer: str) -> Outcome:
+    return _trial(_matrix_trial(mixer))
+
+
+def peer(folder: Path, library: str, mixer: str) -> Outcome:
+    """Another library's time counts only if it has computed the same thing."""
+    import accept_peers
+
+    from ssmjax.ops.trials import largest_gap
+
+    trial = _matrix_trial(mixer)
+    outputs, seconds = getattr(accept_peers, library)(mixer, trial)
+    example = trial.examples()[0]
+    gap = largest_gap(outputs, trial.form(False)(*example.varied, *example.fixed)[0])
+    if not gap <= _PEER_TOLERANCE:
+        return judged(False, f"Its outputs differ from ours by {gap:.2g} of their size.")
+    return judged(True, f"It matches, and takes {1000 * seconds:.3f} ms.", peer_seconds=seconds)
 
 
 def profile(folder: Path) -> Outcome:
@@ -131,14 +161,16 @@ def speed(folder: Path, recipe: str) -> Outcome:
     tiny |= {} if recipe.startswith("dlm") else {"model.depth": 1}
     found = training_speed(recipe, tiny if SHORT else {})
     mfu = "unknown" if found["mfu"] is None else f"{found['mfu']:.1%}"
-    summary = f"{found['tokens_per_second']:,.0f} tokens/s in {found['precision']} with scan={found['scan']}, MFU {mfu}"
-    return judged(True, summary + (", at a tiny size." if SHORT else "."), **found)
+    kernels = f"kernels for {' and '.join(found['kernels'])}" if found["kernels"] else "no kernel"
+    summary = f"{found['tokens_per_second']:,.0f} tokens/s in {found['precision']} with {kernels}, MFU {mfu}"
+    words = [summary + (", at a tiny size." if SHORT else "."), *found["kernel_faults"]]
+    return judged(not found["kernel_faults"], " ".join(words), **found)
 
 
 if __name__ == "__main__":
     place, function, *arguments = sys.argv[1:]
     ssmjax.tune_process()
     if function != "doctor":  # which does this in its own children
-        ssmjax.use_device()
+        ssmjax.use_device(on_demand=function == "peer")  # PyTorch needs room on the card too
     result = globals()[function](Path(place), *arguments)
     Path(place, "outcome.json").write_text(json.dumps(result))

@@ -95,7 +95,7 @@ class MatrixTrial(Trial):
     call: MatrixCall
     precision: Literal["fp32", "bf16"]
     rows: int = 4
-    length: int = 1024
+    length: int = 512  # the plain form of KDA takes over 1 GB at twice this, which an 8 GB card may not have to spare
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "call", MatrixCall(*self.call))  # JSON makes a list of it

@@ -94,7 +94,7 @@ def _end(child: subprocess.Popen, log: Path) -> str:
 
 def _request(trials: Sequence[Trial]) -> dict[str, Any]:
     device, here = jax.local_devices()[0], Path.cwd()
-    options = {"jax_platforms": jax.config.jax_platforms}
+    options = {"jax_platforms": jax.config.values["jax_platforms"]}
     if device.platform == "gpu":  # where several processes share a host, the first card may be another's
         options |= dict.fromkeys(
             ("jax_cuda_visible_devices", "jax_rocm_visible_devices"), str(device.local_hardware_id)

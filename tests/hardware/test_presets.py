@@ -9,7 +9,6 @@ from ssmjax.api import doctor, doctor_advice, doctor_checks
 from ssmjax.errors import UserError
 from ssmjax.hardware import heap, presets, process, selection
 from ssmjax.hardware import machine as files_of_the_machine
-from ssmjax.models import registry
 from tests.support import SMALL_SSM, finish, start
 
 RX7600 = {"dev/kfd": "", "sys/class/kfd/kfd/topology/nodes/1/properties": "simd_count 64\ngfx_target_version 110002\n"}
@@ -296,11 +295,20 @@ def test_doctor_warns_of_a_folder_on_drive(machine, monkeypatch, tmp_path):
 
 @pytest.mark.slow
 def test_the_bench_trains_with_the_scan_that_training_chooses(monkeypatch):
-    monkeypatch.setattr(registry, "choose_scan", lambda wanted, *_: ("kernel" if wanted == "auto" else wanted, "Why."))
     monkeypatch.setattr(doctor_checks, "measure_ceiling", lambda precision: None)
-    found = doctor_checks.training_speed("ssm-tiny", SMALL_SSM | {"steps": 5})
-    assert (found["scan"], found["notes"], found["timed_steps"]) == ("kernel", ["Why."], 2)
+    found = doctor_checks.training_speed("ssm-tiny", SMALL_SSM | {"steps": 5, "scan": "kernel", "seq_len": 4})
+    assert (found["scan"], found["kernels"], found["timed_steps"]) == ("kernel", ["scan"], 2)
+    assert "can only interpret" in found["notes"][0]
     assert found["tokens_per_second"] > 0
+
+
+def test_doctor_lists_the_kernels_and_warns_of_one_that_an_install_would_bring(cli, monkeypatch):
+    kernels = {"scan": {"runs": False, "reason": "No Triton.", "remedy": "Install it."}}
+    kernels["attention"] = {"runs": True, "reason": "Where it wins.", "trials": ["Used for 64."]}
+    monkeypatch.setattr(doctor, "rejected_flags", lambda flags: [])
+    monkeypatch.setattr(doctor, "_run_checks", lambda *_: ({"kernels": kernels}, None))
+    printed = " ".join(cli("doctor").out.split())
+    assert "kernels.attention Where it wins. Used for 64. warning: No Triton. Install it." in printed
 
 
 def test_a_kernel_that_crashes_the_bench_is_blamed_and_does_not_cost_the_figure(monkeypatch):
@@ -310,7 +318,7 @@ for name in sys.argv[2:]:
     print(json.dumps({"check": name}), flush=True)
     if name == "training_speed":
         os.abort()
-    print(json.dumps({"check": name, "result": {"from": name}}), flush=True)
+    print(json.dumps({"check": name, "result": {"from": name} if name != "kernels" else {}}), flush=True)
 """
     monkeypatch.setattr(doctor, "rejected_flags", lambda flags: [])
     monkeypatch.setattr(doctor, "_CHILD", program)

@@ -3,14 +3,18 @@
 import importlib.util
 import json
 import os
+import runpy
 import subprocess
 import sys
 from pathlib import Path
 
+import jax
 import pytest
 
 from ssmjax.errors import UserError
 from ssmjax.hardware import machine
+from ssmjax.ops import kernel_trials
+from ssmjax.ops.scans import find_scan
 
 LAUNCH = Path(__file__).parents[2] / "launch"
 STAND_IN = """
@@ -30,6 +34,7 @@ if kind == "meet":
 if kind != "silent":
     summary = os.environ.get("XLA_PYTHON_CLIENT_PREALLOCATE", "as the preset has it")
     found = {"status": kind if kind in ("failed", "skipped") else "passed", "summary": summary}
+    found |= json.loads(words[0]) if kind == "timed" else {}
     pathlib.Path(folder, "outcome.json").write_text(json.dumps(found))
 """
 
@@ -70,12 +75,43 @@ def test_only_the_parts_that_are_named_run_and_a_skipped_one_is_no_failure(accep
     assert (status, report["passed"], list(report["parts"])) == (0, True, ["passed", "skipped"])
 
 
+def test_a_kernels_time_stands_beside_the_others_and_a_broken_peer_is_no_failure(accept, capsys):
+    ours = json.dumps({"kernel_seconds": 0.001, "lax_seconds": 0.004})
+    accept.all_parts = lambda short: [
+        *(accept.Part(name, ("timed", ours), 1) for name in ("scan:linear", "matrix:kda")),
+        accept.Part("jla:kda", ("timed", json.dumps({"peer_seconds": 0.002})), 1, optional=True),
+        accept.Part("fla:kda", ("crash",), 1, optional=True),
+    ]
+    assert accept.main(["--device", "cpu", "--short"]) == 0
+    report, both = json.loads(Path("accept-report.json").read_text()), {"kernel": 0.001, "plain": 0.004}
+    assert report["kernel_times"] == {"scan:linear": both, "matrix:kda": both | {"jla": 0.002}}
+    assert "SIGABRT" in report["parts"]["fla:kda"]["summary"]
+    assert "scan:linear 1.000 4.000 - matrix:kda 1.000 4.000 2.000" in " ".join(capsys.readouterr().out.split())
+
+
+def test_a_kernel_that_should_run_and_does_not_is_a_failure(monkeypatch, tmp_path):
+    monkeypatch.setenv("ACCEPT_SHORT", "1")
+    parts = runpy.run_path(LAUNCH / "accept_parts.py")
+    with monkeypatch.context() as patch:
+        patch.setattr(kernel_trials, "find_scan", lambda name, cell: find_scan("lax"))  # another cell's
+        assert "results differ" in (wrong := parts["scan"](tmp_path, "linear"))["summary"]
+    monkeypatch.setitem(sys.modules, "triton", None)
+    on_cpu = parts["scan"](tmp_path, "linear")
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+    on_gpu = parts["scan"](tmp_path, "linear")
+    assert [it["status"] for it in (wrong, on_cpu, on_gpu)] == ["failed", "skipped", "failed"]
+    assert "[triton]" in on_gpu["summary"]
+    speed = {"tokens_per_second": 1, "mfu": None, "precision": "bf16", "kernels": [], "kernel_faults": ["It crashed."]}
+    monkeypatch.setattr("ssmjax.api.doctor_checks.training_speed", lambda *_: speed)
+    assert parts["speed"](tmp_path, "ssm-base")["status"] == "failed"
+
+
 def test_even_if_every_part_hangs_each_gets_time_and_the_whole_keeps_its_limit(accept, monkeypatch):
     limits = []
     monkeypatch.setattr(accept, "time", type("Clock", (), {"monotonic": lambda: sum(limits)}))
     accept.run_group = lambda group, limit, *_: limits.append(limit)
-    accept.run_all(accept.all_parts(False), True, 465, {}, None)
-    assert sum(limits) == pytest.approx(465)
+    accept.run_all(accept.all_parts(False), True, 600, {}, None)
+    assert sum(limits) == pytest.approx(600)
     assert min(limits) > 5
 
 
