@@ -85,10 +85,8 @@ def _tiling(query: Array) -> Tiling:
     is_bf16 = query.dtype == jnp.bfloat16
     if backend == "hip":
         if is_bf16 and size in (16, 32, 64):
-            return Tiling(own=64, visited=16, depth=size, warps=4, stages=1)
-        if is_bf16:
-            return Tiling(own=32, visited=16, depth=min(columns, 32), warps=8, stages=1)
-        return Tiling(own=16, visited=16, depth=16, warps=8, stages=1)
+            return Tiling(own=32, visited=16, depth=size, warps=4, stages=1)
+        return Tiling(own=32 if is_bf16 else 16, visited=16, depth=16, warps=8, stages=1)
     if backend == "cpu" or (is_bf16 and columns <= 128):
         return Tiling(own=64, visited=64 if columns <= 64 else 32, depth=columns, warps=4, stages=2)
     return Tiling(own=32, visited=32, depth=min(columns, 32), warps=4, stages=1)
