@@ -132,7 +132,8 @@ def test_the_form_for_accelerators(monkeypatch, rule, case):
     marks = np.random.default_rng(3).choice(3, (3, 43), p=[0.78, 0.04, 0.18])
     marks[:, 0] = 1
     if case == "one token":
-        assert_matches(*copies_of_one_token(rule, -1e-3), 2e-4, chunk=None)
+        inputs = inputs._replace(log_decay=np.full_like(inputs.log_decay, -1e-3))
+        assert_matches(state, jax.tree.map(lambda x: x[:, :1].repeat(4096, axis=1), inputs), 2e-4)
     elif case == "resets":
         assert_matches(state, padded(inputs, [43, 0, 29]), 3e-5, (marks == 2,), chunk=8)
     else:
@@ -145,3 +146,14 @@ def test_bf16_products_keep_a_float32_state(rule):
     assert_matches(state, inputs, 3e-2, chunk=16, precision="bf16")
     with pytest.raises(AssertionError):
         assert_matches(state, inputs, 1e-4, chunk=16, precision="bf16")
+
+
+@RULES
+@pytest.mark.parametrize("chunks", [1, 3])
+def test_spans_of_a_few_chunks(monkeypatch, rule, chunks):
+    """A CPU cuts larger inputs than these into spans. Here the last span is part padding, and no keys are shared."""
+    monkeypatch.setattr("ssmjax.ops.matrix.chunked._SPAN", chunks * 2 * 2 * 7)
+    marks = np.random.default_rng(4).choice(3, (2, 26 + chunks), p=[0.78, 0.07, 0.15])
+    marks[:, 0] = 1
+    given = (marks == 1, marks == 2) if chunks > 1 else (marks == 2,)
+    assert_matches(*example(rule, *marks.shape, members=1), 3e-5, given, chunk=4)

@@ -1,4 +1,4 @@
-"""The matrix recurrence for a whole sequence, cut into chunks.
+"""The matrix recurrence for a whole sequence, cut into chunks. Within a chunk it is a masked attention.
 
 Write d(i, j) for the decay from token j to token i, and d(i) for that from the chunk's start, where the state is S:
 
@@ -6,23 +6,36 @@ Write d(i, j) for the decay from token j to token i, and d(i) for that from the 
     output_i = S^T (d(i) query_i) + sum over j <= i of (query_i . d(i, j) key_j) written_j
     next S = d(last) S + sum over j of (d(last, j) key_j) written_j^T
 
-Axes: c chunks, h heads, i and j tokens, k key size, v value size.
+Only S needs a loop. The rest is done at once for a span of chunks: on a CPU as many as its cache holds, and on an
+accelerator, which pays for each launch, all of them.
+
+The states of heads that share a query and a key lie side by side, so that one product serves them all.
+Axes are merged wherever one may have size 1: XLA's CPU runtime sums a product ten times slower if it has such an axis.
+
+Axes: c chunks times groups or heads, i and j tokens, k key size, v value size or a group's values.
 """
 
 import functools
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.ad_checkpoint import checkpoint_name
 from jaxtyping import Array, Bool, Float
 
 from ssmjax.ops.forks import Forest
+from ssmjax.ops.matrix import decays, triangular
+from ssmjax.ops.matrix.decays import by_head
 from ssmjax.ops.matrix.definition import Inputs, Matrices
 from ssmjax.ops.products import contract
 
-_UNROLLED = 16  # chunks in one turn of an accelerator's loop
-_matmul = functools.partial(jnp.matmul, precision="highest")
+States = list[Float[Array, "rows groups key values"]]  # the latest state, and with forks its trunk's too
+
+_SPAN = 2048  # chunks times heads times value size, in a CPU's span
+_UNROLLED_CHUNKS = 16  # in one turn of the loop that carries the state
+_UNROLLED_SPANS = 4  # where spans are light, so that one's products can run beside another's
 
 
 def chunked(
@@ -38,133 +51,194 @@ def chunked(
 
     With bf16 `precision` only the operands of products are rounded. States, decays and the solve stay float32.
     """
-    batch, time, heads, _ = inputs.value.shape
-    chunk = min(chunk or 64, time)
+    batch, time, heads, value_size = inputs.value.shape
+    plain = inputs.erase is None and inputs.log_decay.shape[-1] == 1
+    if not plain:  # each head decays or erases along its keys in its own way, so nothing can be shared
+        query, key = (it.repeat(heads // it.shape[2], axis=2) for it in (inputs.query, inputs.key))
+        inputs = inputs._replace(query=query, key=key)
+    chunk = min(chunk or (32 if _on_cpu() and not plain else 64), time)
+    spans, span = _spans(time, chunk, batch * heads * value_size)
 
     def pad(x: Array) -> Array:  # padding neither forgets nor writes
-        return jnp.pad(x, [(0, 0), (0, -time % chunk), *[(0, 0)] * (x.ndim - 2)])
-
-    def split(x: Array) -> Array:
-        return x.astype(state.dtype).reshape(-1, chunk, *x.shape[2:]).swapaxes(1, 2)
+        return jnp.pad(x, [(0, 0), (0, spans * span - time), *[(0, 0)] * (x.ndim - 2)])
 
     inputs, resets, forks = jax.tree.map(pad, (inputs, resets, forks))
-    state, outputs = _all_at_once(state, jax.tree.map(split, inputs), _links(resets, forks, chunk), precision)
-    return state, outputs.swapaxes(1, 2).reshape(inputs.value.shape)[:, :time]
+    given = inputs, _landmarks(resets, forks, chunk)
+    grouped = state.reshape(batch, inputs.key.shape[2], -1, *state.shape[2:]).swapaxes(2, 3)
+    states = [grouped.reshape(*grouped.shape[:3], -1)] * (1 if forks is None else 2)
+    advance = functools.partial(_advance, chunk=chunk, precision=precision)
+    unroll = _UNROLLED_SPANS if plain and span == chunk else 1
+    states, outputs = _through_spans(advance, states, given, spans, unroll)
+    return states[0].reshape(grouped.shape).swapaxes(2, 3).reshape(state.shape), outputs[:, :time]
 
 
-class _Links(NamedTuple):
-    """Who depends on what within each chunk. One state is carried, or with forks two: the latest, and its trunk's."""
-
-    own: Bool[Array, "chunks token token"]  # each token's own stretch, up to itself
-    trunk: Bool[Array, "chunks token token"] | None  # for a token in a branch, its trunk
-    entries: list[Bool[Array, "chunks token"]]  # for each state, the tokens whose text goes on from it
-    exits: list[Bool[Array, "chunks token"]]  # for each state, the token that it is taken after, if it changes
-
-    @property
-    def visible(self) -> Array:
-        return self.own if self.trunk is None else self.own | self.trunk
+def _on_cpu() -> bool:
+    return jax.default_backend() == "cpu"
 
 
-def _links(resets: Array | None, forks: Array | None, chunk: int) -> _Links:
-    place = jnp.arange(chunk)
-    causal = place <= place[:, None]
-    last = place[None] == chunk - 1
+def _spans(time: int, chunk: int, values: int) -> tuple[int, int]:
+    """How many spans there are, and the tokens in each. `values` is their number at one place in time."""
+    chunks = -(-time // chunk)
+    spans = -(-chunks // max(1, _SPAN // values)) if _on_cpu() else 1
+    return spans, chunk * -(-chunks // spans)
+
+
+def _landmarks(resets: Array | None, forks: Array | None, chunk: int) -> list[Array] | None:
+    """`Forest`'s landmarks, counted from the start of each token's chunk."""
     if resets is None:
-        return _Links(causal[None], None, [jnp.ones((1, chunk), bool)], [last])
-    landmarks = Forest(resets, jnp.zeros_like(resets) if forks is None else forks).landmarks
+        return None
     chunk_starts = np.arange(resets.shape[1]) // chunk * chunk
-    root, trunk_end, start = ((it - chunk_starts).reshape(-1, chunk) for it in landmarks)
-    own = causal & (start[..., None] <= place)
-    if forks is None:
-        return _Links(own, None, [start < 0], [last])
-    trunk = (root[..., None] <= place) & (place <= trunk_end[..., None]) & ~own
-    return _Links(own, trunk, [start < 0, (start >= 0) & (root < 0)], [last, place == trunk_end[:, -1:]])
+    return [it - chunk_starts for it in Forest(resets, jnp.zeros_like(resets) if forks is None else forks).landmarks]
 
 
-def _sums(chosen: Array, log_decay: Array) -> Array:
-    return jnp.einsum("cij,chjk->chik", chosen.astype(log_decay.dtype), log_decay, precision="highest")
+def _through_spans(advance: Callable, states: States, given: Any, spans: int, unroll: int) -> tuple[States, Array]:
+    """`lax.scan` over the spans of what is given, which is [batch, time, ...]."""
+    if spans == 1:
+        return advance(states, given)
+    given = jax.tree.map(lambda x: x.reshape(len(x), spans, -1, *x.shape[2:]).swapaxes(0, 1), given)
+    # For the gradient, computing most of a span again is quicker than storing it.
+    policy = jax.checkpoint_policies.save_only_these_names("inverse", "solution")
+    step = jax.checkpoint(advance, prevent_cse=False, policy=policy)
+    states, outputs = jax.lax.scan(step, states, given, unroll=unroll)
+    return states, outputs.swapaxes(0, 1).reshape(outputs.shape[1], -1, *outputs.shape[3:])
 
 
-def _matches(reader: Array, key: Array, log_decay: Array, links: _Links, precision: str) -> Array:
-    """reader_i . d(i, j) key_j, for each j that i sees."""
-    heads, chunk = log_decay.shape[1:3]
-    place = np.arange(chunk)
-    same = np.eye(chunk, dtype=bool)
-    if log_decay.shape[-1] == 1:
-        total = _sums(links.visible, log_decay)
-        decays = jnp.exp(jnp.where(links.visible[:, None] & ~same, total - total.mT, -jnp.inf)) + same
-        return _repeat(contract("chik,chjk->chij", reader, _repeat(key, reader.shape[1]), precision), heads) * decays
-    reader, key = _repeat(reader, heads), _repeat(key, heads)
-    apart = place[:, None] ^ place
-    after = links.own.mT & ~same
-    splits = [
-        (links.own & (apart >> level == 1), links.own & (apart >> level == 0), after & (apart >> level == 0))
-        for level in range((chunk - 1).bit_length())
-    ]
-    if links.trunk is not None:
-        splits.append((links.trunk, links.own, after))
-    matches = same * (reader * key).sum(axis=-1, keepdims=True)
-    for pairs, since, until in splits:
-        decayed = reader * jnp.exp(_sums(since, log_decay)), key * jnp.exp(_sums(until, log_decay))
-        matches += jnp.where(pairs[:, None], contract("chik,chjk->chij", *decayed, precision), 0)
-    return matches
+class _Exit(NamedTuple):
+    """What makes a state that leaves a chunk."""
+
+    shares: list[Float[Array, "c #key #values"]]  # of each state that entered
+    key: Float[Array, "c token key"]
+    remaining: Float[Array, "c token decays"]  # d(exit, j)
 
 
-def _repeat(x: Array, heads: int) -> Array:
-    return x.repeat(heads // x.shape[1], axis=1)
+class _Erasing(NamedTuple):
+    """(I + overlaps) written = value - sum of probe @ state, over the states that enter."""
+
+    overlaps: triangular.Square  # erase_i . d(i, j) key_j, for j < i
+    inverse: triangular.Square
+    probes: list[Float[Array, "c token key"]]  # d(i) erase_i
 
 
-def _all_at_once(state: Matrices, inputs: Inputs, links: _Links, precision: str) -> tuple[Matrices, Array]:
-    times = functools.partial(contract, precision=precision)
-    query, key, written, log_decay, erase = inputs
-    heads, chunk = log_decay.shape[1:3]
-    total = _sums(links.visible, log_decay)
-    kept = [jnp.where(entry[:, None, :, None], jnp.exp(total), 0) for entry in links.entries]
-    probes = []
-    if erase is not None:
-        overlaps = jnp.tril(_matches(erase, key, log_decay, links, precision), -1)
-        inverse = _inverse(jax.lax.stop_gradient(overlaps))
-        written = _solve(overlaps, inverse, written)
-        probes = [_solve(overlaps, inverse, erase * share) for share in kept]
-    changes = []
-    for n, exit in enumerate(links.exits):
-        text = (links.visible & exit[..., None]).any(axis=1)
-        remaining = jnp.exp(_sums(text[:, None] & ~np.tri(chunk, dtype=bool), log_decay))
-        writer = _repeat(key, heads) * jnp.where(text[:, None, :, None], remaining, 0)
-        shares = [jnp.where(exit[:, None, :, None], it, 0).sum(axis=2) for it in kept]
-        shares[n] += ~exit.any(axis=1)[:, None, None]
-        changes.append((shares, [times("chjk,chjv->chkv", writer, it) for it in (written, *probes)]))
+def _advance(states: States, given: tuple[Inputs, Any], chunk: int, precision: str) -> tuple[States, Array]:
+    """The module's three equations for one span, given its inputs and landmarks."""
+    shape = given[0].value.shape
+    dtype = states[0].dtype
+    inputs = jax.tree.map(lambda x: x.astype(dtype).reshape(-1, chunk, *x.shape[2:]), given[0])
+    links = decays.link(jax.tree.map(lambda x: x.reshape(-1, chunk), given[1]), len(states) == 2, chunk)
+    chunks, _, groups, _ = inputs.key.shape
 
-    def found(readers: list[Array], states: list[Array]) -> Array | int:
-        return sum(times("chik,chkv->chiv", *pair) for pair in zip(readers, states, strict=False))
+    def by_group(x: Array) -> Array:
+        return by_head(x.reshape(chunks, chunk, groups, -1))
 
-    def carry(states: list[Array], now: list) -> tuple[list[Array], list[Array]]:
+    def by_token(x: Array) -> Array:
+        return x.reshape(chunks, -1, *x.shape[1:]).swapaxes(1, 2).reshape(shape)
+
+    key = by_group(inputs.key)
+    readers = [by_group(it) for it in (inputs.query, inputs.erase) if it is not None]
+    scores, *overlaps = decays.matches(readers, key, inputs.log_decay, links, precision)
+    kept = decays.since_entry(inputs.log_decay, links)
+    passed = [[_over_state(it, states[0]) for it in shares] for shares in decays.passed_through(kept, links)]
+    remaining = [by_group(it) for it in decays.until_exit(inputs.log_decay, links)]
+    exits = [_Exit(shares, key, left) for shares, left in zip(passed, remaining, strict=True)]
+    kept = [by_group(it) for it in kept]
+    if inputs.erase is None:
+        states, entering = _carry(states, exits, by_group(inputs.value), [], precision)
+        written = by_head(inputs.value)
+    else:
+        lower = jnp.tril(overlaps[0], -1)
+        inverse = checkpoint_name(triangular.invert(jax.lax.stop_gradient(lower)), "inverse")
+        erasing = _Erasing(lower, inverse, [_scale(it, readers[1]) for it in kept])
+        carry = _erase_in_the_loop if _on_cpu() else _erase_before_the_loop
+        states, (entering, written) = carry(states, exits, by_head(inputs.value), erasing, precision)
+    if groups < shape[2]:  # the heads share the query, so their decays go on the results
+        read = sum(_scale(it, _read(readers[:1], [state], precision)) for it, state in zip(kept, entering, strict=True))
+    else:
+        read = _read([_scale(it, readers[0]) for it in kept], entering, precision)
+    return states, by_token(read) + by_token(contract("cij,cjv->civ", scores, written, precision))
+
+
+def _over_state(share: Float[Array, "chunks heads decays"], state: Array) -> Float[Array, "c #key #values"]:
+    """Shaped to multiply the states: by row where each head has its own, and by column where heads lie side by side."""
+    groups, _, values = state.shape[1:]
+    if groups == share.shape[1]:
+        return share.reshape(-1, share.shape[2], 1)
+    share = share.reshape(len(share) * groups, 1, -1)
+    return share.repeat(values // share.shape[2], axis=2)
+
+
+def _scale(factors: Array, x: Array) -> Array:
+    """Each factor multiplies its own stretch of the last axis of `x`."""
+    if factors.shape == x.shape:
+        return factors * x
+    return (factors.reshape(-1, 1) * x.reshape(factors.size, -1)).reshape(x.shape)
+
+
+def _read(readers: list[Array], states: list[Array], precision: str) -> Array:
+    """The sum of S^T reader_i over the states."""
+    found = (contract("cik,ckv->civ", *pair, precision) for pair in zip(readers, states, strict=True))
+    return functools.reduce(jnp.add, found)
+
+
+def _remainder(shares: list[Array], states: list[Array]) -> Array:
+    """d(last) S, summed over the states."""
+    return functools.reduce(jnp.add, map(jnp.multiply, shares, states))
+
+
+def _addition(exit: _Exit, written: Array, precision: str) -> Array:
+    """The sum over j of d(last, j) key_j written_j^T."""
+    if exit.shares[0].shape[2] > 1:  # heads share the key, so their decays go on what they write
+        return contract("cjk,cjv->ckv", exit.key, _scale(exit.remaining, written), precision)
+    return contract("cjk,cjv->ckv", _scale(exit.remaining, exit.key), written, precision)
+
+
+def _carry(
+    states: States, exits: list[_Exit], written: Array, probes: list[Array], precision: str
+) -> tuple[States, Any]:
+    """The last states and those that enter each chunk, where a chunk writes `written` - sum of probe @ state."""
+
+    def step(states: list[Array], changes: list[tuple]) -> tuple[list[Array], list[Array]]:
         return [
-            sum(share[..., None] * it for share, it in zip(shares, states, strict=True)) + added - found(taken, states)
-            for shares, (added, *taken) in now
+            _remainder(shares, states) + (added - _read(taken, states, precision) if taken else added)
+            for shares, (added, *taken) in changes
         ], states
 
-    changes = jax.tree.map(lambda x: x.reshape(len(state), -1, *x.shape[1:]).swapaxes(0, 1), changes)
-    unroll = 1 if jax.default_backend() == "cpu" else _UNROLLED
-    last, entering = jax.lax.scan(carry, [state] * len(kept), changes, unroll=unroll)
-    entering = [it.swapaxes(0, 1).reshape(-1, *state.shape[1:]) for it in entering]
-    scores = _matches(query, key, log_decay, links, precision)
-    outputs = times("chij,chjv->chiv", scores, written - found(probes, entering))
-    return last[0], outputs + found([_repeat(query, heads) * share for share in kept], entering)
+    changes = [(exit.shares, [_addition(exit, it, precision) for it in (written, *probes)]) for exit in exits]
+    return _through_chunks(step, states, changes, _UNROLLED_CHUNKS)
 
 
-def _inverse(lower: Array) -> Array:
-    """Of I + `lower`, by merging diagonal blocks of 2, 4, 8 and so on."""
-    place = np.arange(lower.shape[-1])
-    apart = place[:, None] ^ place  # two places share a block of size s exactly if this is below s
-    inverse = (apart == 0) - jnp.where(apart == 1, lower, 0)
-    for level in range(1, (len(place) - 1).bit_length()):
-        inverse -= _matmul(_matmul(inverse, jnp.where(apart >> level == 1, lower, 0)), inverse)
-    return inverse
+def _erase_before_the_loop(
+    states: States, exits: list[_Exit], value: Array, erasing: _Erasing, precision: str
+) -> tuple[States, tuple[list[Array], Array]]:
+    """With the fewest launches. What a chunk writes is linear in its states, so each term is solved for beforehand."""
+    written, *probes = (triangular.solve(erasing.overlaps, erasing.inverse, it) for it in (value, *erasing.probes))
+    states, entering = _carry(states, exits, written, probes, precision)
+    return states, (entering, written - _read(probes, entering, precision))
 
 
-def _solve(lower: Array, inverse: Array, wanted: Array) -> Array:
-    """`inverse @ wanted`, with a gradient that goes straight to `lower` and takes two products."""
-    return jax.lax.custom_linear_solve(
-        lambda x: x + _matmul(lower, x), wanted, lambda _, x: _matmul(inverse, x), lambda _, x: _matmul(inverse.mT, x)
-    )
+def _erase_in_the_loop(
+    states: States, exits: list[_Exit], value: Array, erasing: _Erasing, precision: str
+) -> tuple[States, tuple[list[Array], Array]]:
+    """With the fewest products. Each chunk solves for what it writes once its states are known."""
+
+    def step(states: list[Array], now: tuple[list[_Exit], Array, _Erasing]) -> tuple[list[Array], tuple]:
+        exits, value, (overlaps, inverse, probes) = now
+        written = triangular.solve(overlaps, inverse, value - _read(probes, states, precision))
+        onward = [_remainder(it.shares, states) + _addition(it, written, precision) for it in exits]
+        return onward, (states, written)
+
+    return _through_chunks(step, states, (exits, value, erasing), unroll=1)
+
+
+def _through_chunks(step: Callable, states: States, given: Any, unroll: int) -> tuple[States, Any]:
+    """`lax.scan` over a span's chunks. The first axis of what is given and found is batch * chunks * groups."""
+    batch, groups = states[0].shape[:2]
+
+    def by_chunk(x: Array) -> Array:
+        return x.reshape(batch, -1, groups, *x.shape[1:]).swapaxes(0, 1).reshape(-1, batch * groups, *x.shape[1:])
+
+    def by_row(x: Array) -> Array:
+        return x.reshape(-1, batch, groups, *x.shape[2:]).swapaxes(0, 1).reshape(-1, *x.shape[2:])
+
+    flat = [it.reshape(-1, *it.shape[2:]) for it in states]
+    flat, found = jax.lax.scan(step, flat, jax.tree.map(by_chunk, given), unroll=unroll)
+    return [it.reshape(states[0].shape) for it in flat], jax.tree.map(by_row, found)
