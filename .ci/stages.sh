@@ -130,6 +130,7 @@ stage_remainder() {
 stage_numerical() {
   needs other
   JAX_DISABLE_MOST_OPTIMIZATIONS=0 tests_in .venv-other -m numerical
+  JAX_DISABLE_MOST_OPTIMIZATIONS=1 tests_in .venv-other -m slow tests/ops/test_training_through_kernels.py
 }
 
 # XLA's compiler for NVIDIA cards, and Triton's. Neither needs a card, but XLA's needs the newest plugin.

@@ -87,8 +87,7 @@ def pretending(card: Card, count: int = 1) -> Iterator[list[Any]]:
     seen = {"devices": devices.devices, "local_devices": [first], "device_count": count, "default_backend": "gpu"}
     verdict = mock.patch.object(verdicts, "verdicts", _assumed)
     answers = mock.patch.multiple(jax, **{name: mock.Mock(return_value=it) for name, it in seen.items()})
-    mesh = jax.sharding.Mesh(devices.devices, ["cards"]).abstract_mesh  # Pallas reads the kind of card from this
-    with answers, verdict, jax.sharding.use_abstract_mesh(mesh):
+    with answers, verdict:
         yield devices.devices
     jax.clear_caches()  # what was traced for this card must not serve another
 

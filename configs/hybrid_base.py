@@ -15,7 +15,6 @@ def get_config() -> dict:
             "heads": 12,
             "context": 2048,
             "mixers": ["deltanet", "attention"],
-            "mixer_options": {"chunk": 64},
         },
         "data": {"tokenizer": "bpe:32768"},
         "evaluation": {"every_steps": 500},

@@ -46,6 +46,7 @@ def all_parts(short: bool) -> list[Part]:
     tests = {
         "scans": ("ops/test_exclusive.py", "ops/test_products.py"),
         "chunks": ("ops/test_chunked.py", "ops/test_attention.py"),
+        "matrices": ("ops/test_matrix_recurrence.py",),
         "models": ("models/test_ssm.py", "models/test_dlm.py"),
         "step": ("training/test_step.py",),
     }

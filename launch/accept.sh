@@ -4,7 +4,7 @@
 set -euo pipefail
 root=$(cd "$(dirname "$0")/.." && pwd)
 has_jax='import importlib.util, sys; sys.exit(not all(map(importlib.util.find_spec, ["jax", "flax"])))'
-candidates=(python3 "$root"/.venv{-cuda,-rocm10,-rocm,-tpu,}/bin/python)
+candidates=(python3 "$root"/.venv{-cuda,-rocm10,-rocm714,-rocm,-tpu,}/bin/python)
 [[ -z ${PYTHON:-} ]] || candidates=("$PYTHON")
 for python in "${candidates[@]}"; do
   if "$python" -c "$has_jax" 2>/dev/null; then

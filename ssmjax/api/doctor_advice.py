@@ -7,7 +7,7 @@ from pathlib import Path
 
 from ssmjax.hardware import machine, presets
 
-WITHOUT_KERNEL = "Train with --set scan=lax."
+WITHOUT_KERNEL = "Train with --set scan=lax --set attention=plain."
 _GFX1100_KERNELS = "Add them with the extra device-gfx1100 of AMD's package rocm, or use launch/docker.sh rocm."
 _PLUGIN_DID_NOT_LOAD = r"lib(amdhip64|hip\w+|roc\w+|rccl|MIOpen)\.so.*cannot open|No FFI handler registered for hip"
 _OR_THE_IMAGE = "Or use launch/docker.sh rocm, which brings its own ROCm."

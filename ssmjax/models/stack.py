@@ -17,14 +17,13 @@ from ssmjax.errors import UserError, unknown
 from ssmjax.models.contract import Activations, LanguageModel
 from ssmjax.models.design import ACTIVATIONS, Design
 from ssmjax.models.layers import dropout, rms_norm, scramble
-from ssmjax.models.mixers.attention import Attention
 from ssmjax.models.mixers.base import Mixer, Stream
 from ssmjax.models.mixers.recurrent import Recurrent
 from ssmjax.models.mixers.registry import MIXERS, build_mixer, read_options
 from ssmjax.models.parameters import Parameter, Plan, constant, taps, zeros
 from ssmjax.ops.matrix import recurrence
 from ssmjax.ops.matrix.recurrence import MatrixCall
-from ssmjax.ops.products import LowRank, activation_type, contract, product, scaled, stored, table_rows
+from ssmjax.ops.products import LowRank, activation_type, contract, keeping_bf16, product, scaled, stored, table_rows
 from ssmjax.ops.recurrences import find_recurrence
 from ssmjax.ops.scans import Cell
 from ssmjax.ops.segments import Segments
@@ -92,16 +91,8 @@ class Stack(LanguageModel):
         return [it.cell for it in recurrences if it.has_kernel]
 
     def matrix_calls(self) -> list[MatrixCall]:
-        """Each kind of call that its mixers make to `matrix_recurrence`. Tracing them finds a plug-in's too."""
-        calls: list[MatrixCall] = []
-        with recurrence.defaults(recurrence.Defaults(notice=lambda call: calls.append(call))):
-            for mixer in self._mixers.values():
-                jax.eval_shape(functools.partial(mixer.init, jax.random.key(0)), *mixer.example(time=2))
-        return list(dict.fromkeys(calls))
-
-    def key_heads(self) -> tuple[int, int] | None:
-        """How many heads of keys its attention has, and their size."""
-        return next((it.cached_heads for it in self._mixers.values() if isinstance(it, Attention)), None)
+        """Each kind of call that its mixers make to `matrix_recurrence`."""
+        return list(dict.fromkeys(call for mixer in self._mixers.values() for call in mixer.matrix_calls()))
 
     def context_limit(self) -> int | None:
         limits = [mixer.context_limit() for mixer in self._mixers.values()]
@@ -219,7 +210,7 @@ class Stack(LanguageModel):
         layers, outputs = [], []
         for n, block_state in enumerate(state["blocks"]):
             noise = None if noise is None else scramble(noise + 1)
-            layers.append((params[f"block_{n}"], block_state, noise))
+            layers.append((params[f"block_{n}"], jax.tree.map(_unstored, block_state), noise))
         runs = [functools.partial(self._block, name, segments) for name in self.block_mixers()]
         # Decoding should not copy the weights for every token.
         if self.rematerialize and tokens.shape[1] > 1 and not watch:
@@ -280,7 +271,8 @@ class Stack(LanguageModel):
                 x = stored(x + self._dropout(y, self.dropout, noise))
             return normalize(x) if design.post_norm else x, onward
 
-        x, of_mixer = residual(_label(mixer), mix, x, noise)
+        is_lean = self.matrix_kernel and x.dtype == jnp.bfloat16 and mixer.matrix_calls()
+        x, of_mixer = residual(_label(mixer), keeping_bf16(mix) if is_lean else mix, x, noise)
         if not self.has_mlp(name):
             return x, of_mixer
         x, of_mlp = residual("mlp", mlp, x, None if noise is None else ~noise)
@@ -294,6 +286,12 @@ class Stack(LanguageModel):
 
     def _dropout(self, x: Array, rate: float, noise: Noise) -> Array:
         return dropout(x, rate, noise, self.design.noise_by_time)
+
+
+def _unstored(x: Any) -> Any:
+    """A fresh state is one number, broadcast. As a NumPy constant, the program would hold and read all of it."""
+    is_uniform = isinstance(x, np.ndarray) and x.size > 0 and not any(x.strides)
+    return jnp.full(x.shape, x.flat[0]) if is_uniform else x
 
 
 def _short_name(mixer: str) -> str:

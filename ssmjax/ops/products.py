@@ -1,6 +1,7 @@
 """Matrix products in either precision. They sum in float32, and a weight and its gradient are float32."""
 
 import functools
+from collections.abc import Callable
 from typing import Any, Literal, NamedTuple
 
 import jax
@@ -74,6 +75,20 @@ def stored(x: Array) -> Array:
     return jax.lax.optimization_barrier(x) if x.dtype == jnp.bfloat16 else x
 
 
+def keeping_bf16(function: Callable) -> Callable:
+    """For a function of bf16 activations. Its gradient computes again all that is neither costly nor rounded.
+
+    XLA would write the float32 steps of a gate or a norm to memory, and reading those back takes longer.
+    """
+
+    def is_kept(primitive: Any, *operands: Any, **settings: Any) -> bool:
+        if primitive.name == "convert_element_type":
+            return settings["new_dtype"] == jnp.bfloat16
+        return primitive.name in ("dot_general", "ffi_call", "optimization_barrier")
+
+    return jax.checkpoint(function, policy=is_kept)
+
+
 def scaled(x: Array, factors: Array) -> Array:
     """`x * factors`. Without the broadcast, XLA's CPU runtime sums its gradient ten times slower for a batch of one."""
     return x * jnp.broadcast_to(factors, x.shape)
@@ -125,11 +140,22 @@ def contract(equation: str, left: Array, right: Array, precision: str = "fp32") 
     Its gradients are einsums too, which come out in the right order where autodiff's would need transposing.
     """
     if precision == "fp32":
-        return jnp.einsum(equation, left, right, precision="highest")
+        return _einsum(equation, left, right, precision="highest")
     # XLA's CPU runtime lacks most batched bf16 products. It gets the same rounded numbers as float32.
     carrier = jnp.float32 if jax.default_backend() == "cpu" else jnp.bfloat16
     rounded = (jax.lax.reduce_precision(it, 8, 7).astype(carrier) for it in (left, right))
-    return jnp.einsum(equation, *rounded, preferred_element_type=jnp.float32)
+    return _einsum(equation, *rounded, preferred_element_type=jnp.float32)
+
+
+def _einsum(equation: str, *operands: Array, **options: Any) -> Array:
+    """A CPU's quick product of two stacks of matrices needs the result's rows to be the rows of an operand."""
+    *axes, result = equation.replace("->", ",").split(",")
+    arrays = list(operands)
+    for n, names in enumerate(axes):
+        if jax.default_backend() == "cpu" and len(names) == len(result) == 3 and names[::2] == result[:2]:
+            axes[n] = result[:2] + names[1]
+            arrays[n] = transposed(arrays[n])
+    return jnp.einsum(f"{','.join(axes)}->{result}", *arrays, **options)
 
 
 def _contraction_forward(equation: str, left: Array, right: Array, precision: str) -> tuple[Array, list[Array]]:

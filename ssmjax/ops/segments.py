@@ -60,12 +60,27 @@ class Segments:
         self, x: Float[Array, "batch time width"], history: Sequence[Array], taps: Float[Array, "taps width"]
     ) -> tuple[Float[Array, "batch time width"], list[Array]]:
         """`taps[0] * x[t] + taps[1] * x[t - 1] + ...`, and the next `history`: a list of one frame fewer than taps."""
-        mixed, onward = scaled(x, taps[0]), []
-        for tap, before in zip(taps[1:], history, strict=True):
-            x, last = self.delay(x, before)
-            mixed += scaled(x, tap)
+        delays, onward = [x], []
+        for before in history:
+            delayed, last = self.delay(delays[-1], before)
+            delays.append(delayed)
             onward.append(last)
-        return mixed.astype(x.dtype), onward
+        # A GPU would write each delay out. It reads a padded `x` where it lies, and so takes all taps in one launch.
+        if jax.default_backend() == "gpu" and self.forest is None and len(history) < x.shape[1]:
+            delays[1:] = [self._shifted(x, history[: n + 1]) for n in range(len(history))]
+        terms = [scaled(delayed, tap) for delayed, tap in zip(delays, taps, strict=True)]
+        return sum(terms[1:], terms[0]).astype(x.dtype), onward
+
+    def _shifted(self, x: Float[Array, "batch time width"], history: Sequence[Array]) -> Array:
+        """What one `delay` for each frame of `history` gives."""
+        count, time = len(history), x.shape[1]
+        late = jnp.pad(x[:, :-count], [(0, 0), (count, 0), (0, 0)])
+        for place, before in enumerate(reversed(history)):
+            late += jnp.pad(before[:, None], [(0, 0), (place, time - 1 - place), (0, 0)])
+        if self.resets is None:
+            return late
+        began = jax.lax.cummax(jnp.where(self.resets, self._time, -time), axis=1)
+        return jnp.where((self._time - began < count)[..., None], 0, late)
 
     def last(self, x: Array, before: Array) -> Array:
         """`x` at each row's last real token, or `before` where the row has none."""

@@ -1,4 +1,4 @@
-"""The gated delta rule and the whole DeltaNet mixer, against those of transformers' Qwen3.5."""
+"""The gated delta rule and the DeltaNet and KDA mixers, against those of transformers' Qwen3.5 and Kimi Linear."""
 
 import jax
 import numpy as np
@@ -63,6 +63,33 @@ def test_the_mixer_gives_the_same_outputs(length):
         "A_log": weights["log_rate"],
         "norm.weight": weights["output_gain"],
         "out_proj.weight": weights["output"].T,
+    }
+    theirs.load_state_dict({name: torch.tensor(it.copy()) for name, it in named.items()})
+    x = np.random.default_rng(0).standard_normal((2, length, 24), np.float32)
+    found, _ = jax.jit(mixer.apply)({"params": weights}, x, mixer.initial_state(2), Segments(x.shape[:2]))
+    assert_close(found, theirs(torch.tensor(x)))
+
+
+@pytest.mark.parametrize("length", [1, 70])
+def test_kda_gives_the_outputs_of_kimi_linear(length):
+    import torch
+    from transformers.models.kimi_linear import KimiLinearConfig
+    from transformers.models.kimi_linear.modeling_kimi_linear import KimiLinearDeltaAttention
+
+    model = Modern(vocabulary_size=4, depth=1, width=24, mixers=("kda",), mixer_options={"head_size": 8})
+    mixer, weights = build_mixer("kda", model), random_params(model)["block_0"]
+    config = KimiLinearConfig(hidden_size=24, rms_norm_eps=model.norm_epsilon, linear_head_dim=8, linear_num_heads=3)
+    theirs = KimiLinearDeltaAttention(config, 0)
+    pieces = np.split(weights["input"].T, [24, 48, 72, 80, 88])
+    projections = zip(("q", "k", "v", "g_a", "forget_gate.f_a", "b"), pieces, strict=True)
+    named = {f"{name}_proj.weight": it for name, it in projections} | {
+        "conv1d.weight": weights["taps"][::-1].T[:, None],
+        "forget_gate.f_b_proj.weight": weights["step"].T,
+        "forget_gate.dt_bias": weights["step_bias"],
+        "forget_gate.A_log": weights["log_rate"].reshape(1, 1, 3, 1),
+        "g_b_proj.weight": weights["output_gate"].T,
+        "o_norm.weight": weights["output_gain"],
+        "o_proj.weight": weights["output"].T,
     }
     theirs.load_state_dict({name: torch.tensor(it.copy()) for name, it in named.items()})
     x = np.random.default_rng(0).standard_normal((2, length, 24), np.float32)

@@ -20,5 +20,6 @@ def test_it_learns_and_samples(corpus, tmp_path):
 
 
 @pytest.mark.slow
-def test_the_manuals_mixer_keeps_the_contract(tmp_path):
-    assert ssmjax.check(f"{manual_example('decaying.py', tmp_path)}:Decaying")["problems"] == {}
+@pytest.mark.parametrize("name", ["Decaying", "Gated"])
+def test_the_manuals_mixers_keep_the_contract(tmp_path, name):
+    assert ssmjax.check(f"{manual_example(name.lower() + '.py', tmp_path)}:{name}")["problems"] == {}

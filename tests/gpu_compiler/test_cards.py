@@ -10,9 +10,13 @@ import pytest
 
 from ssmjax.inference import decoding
 
-pytestmark = [pytest.mark.gpu_compiler, pytest.mark.filterwarnings("ignore:The Pallas Triton backend is deprecated")]
+pytestmark = pytest.mark.gpu_compiler
 
-EVERY_MIXER = {"model.mixers": "exclusive,linear,mamba2,deltanet,attention", "model.depth": 5, "model.width": 64}
+EVERY_MIXER = {
+    "model.mixers": "exclusive,linear,mamba2,deltanet,kda,deltaproduct,attention",
+    "model.depth": 7,
+    "model.width": 64,
+}
 SMALL = {
     "transformer-small": EVERY_MIXER | {"batch_size": 4, "seq_len": 128, "precision": "bf16"},
     "dlm": {"batch_size": 4, "precision": "bf16"},
@@ -41,6 +45,7 @@ def measure(tool, card, recipe, devices=1, changes=None, memory=None, stage=-1):
 def test_training_compiles(tool, card, devices, recipe, stage):
     report = measure(tool, card, recipe, devices, SMALL[recipe], stage=stage)
     assert (report["precision"], report["scan"]) == (("fp32", "lax") if card == "t4" else ("bf16", "kernel"))
+    assert report["matrix"] == ("plain" if card == "t4" or recipe == "dlm" else "kernel")
     assert report["attention"] == ("plain" if card == "t4" or recipe == "dlm" else "kernel")
 
 
@@ -67,17 +72,18 @@ def test_reading_a_prompt_and_decoding_compile(tool, card, recipe):
         )
         on_card = jax.NamedSharding(jax.sharding.Mesh(devices, ["cards"]), jax.P())
         text = jax.jit(answer, in_shardings=on_card).lower(*given).compile().as_text()
-    assert ("sweep_forward_step" in text) == (card != "t4")
+    kernels = ["scan_forward"] + ["attention_forward", "carry_state"] * (recipe != "dlm")
+    assert {name in text for name in kernels} == {card != "t4"}
 
 
 @pytest.mark.parametrize(
     ("recipe", "devices", "limits"),
     [
-        ("ssm-base", 1, {"bytes_moved": 45e9, "launches": 1100}),
+        ("ssm-base", 1, {"bytes_moved": 40.8e9, "launches": 911}),
         ("ssm-base", 4, {"bytes_moved": 45e9, "launches": 1100}),
-        ("gpt2-small-wsd", 1, {"bytes_moved": 150e9, "memory_bytes": 12e9}),
-        ("mamba2-base", 1, {"launches": 5000}),
-        ("deltanet-base", 1, {"launches": 5000}),
+        ("gpt2-small-wsd", 1, {"bytes_moved": 57.3e9, "launches": 821, "memory_bytes": 9.3e9}),
+        ("mamba2-base", 1, {"bytes_moved": 70e9, "launches": 2000, "memory_bytes": 10e9}),
+        ("deltanet-base", 1, {"bytes_moved": 70e9, "launches": 2000, "memory_bytes": 10e9}),
     ],
     ids=lambda it: "" if isinstance(it, dict) else None,
 )

@@ -1,18 +1,24 @@
 """What is particular to the matrix mixers. The contract suite has the rest."""
 
+import dataclasses
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
 from ssmjax import UserError
+from ssmjax.models import stack
 from ssmjax.models.mixers.matrix import silu
 from ssmjax.models.mixers.registry import build_mixer
 from ssmjax.models.modern import Modern
 from ssmjax.models.parameters import draw
+from ssmjax.ops.matrix.recurrence import MatrixCall
+from ssmjax.settings import plugins
 from ssmjax.settings.schema import OptimizerSettings
 from ssmjax.training.optimizers import build_optimizer
-from tests.support import random_params
+from tests.jaxprs import equations
+from tests.support import manual_example, random_params
 
 EACH = pytest.mark.parametrize("name", ["mamba2", "deltanet", "kda", "deltaproduct"])
 
@@ -76,3 +82,47 @@ def test_the_default_head_size_fits_the_width(name, width, size):
 def test_mistakes_are_refused(name, options, message):
     with pytest.raises(UserError, match=message):
         model_of(name, **options)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("precision", "tolerance"), [("fp32", 1e-4), ("bf16", 0.03)])
+@pytest.mark.parametrize("name", ["mamba2", "deltaproduct"])
+def test_a_cards_arrangement_gives_a_cpus_results(monkeypatch, name, precision, tolerance):
+    """With one convolution, the kernel, and in bf16 a gradient that computes the gates again."""
+    model = dataclasses.replace(model_of(name, head_size=4), precision=precision)
+    chance = np.random.default_rng(0)
+    params, tokens = random_params(model), chance.integers(11, size=(3, 21))
+    state = jax.tree.map(lambda it: chance.normal(size=it.shape).astype(it.dtype), model.initial_state(3))
+    marks = {"resets": tokens == 0, "lengths": np.array([21, 2, 14])}
+
+    def results(model):
+        def total(params, state):
+            logits, state = model(params, tokens, state, **marks)
+            logits *= np.arange(21)[:, None] < marks["lengths"][:, None, None]
+            return jnp.sin(logits).sum(), (logits, state["blocks"])
+
+        return jax.jit(jax.grad(total, has_aux=True))(params, state)
+
+    fused = dataclasses.replace(model, matrix_kernel=True)
+    with monkeypatch.context() as patch:
+        if precision == "bf16":  # a CPU rounds in other places, so the reference is a card that keeps everything
+            patch.setattr(jax, "default_backend", lambda: "gpu")
+            patch.setattr(stack, "keeping_bf16", lambda function: function)
+        expected = results(fused if precision == "bf16" else model)
+    jax.clear_caches()
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+    found = results(fused)
+    jax.clear_caches()  # what was traced for a card must not serve other tests
+    for (path, ours), theirs in zip(jax.tree.leaves_with_path(found), jax.tree.leaves(expected), strict=True):
+        np.testing.assert_allclose(ours, theirs, 0, tolerance * np.abs(theirs).max(), err_msg=str(path))
+
+
+def test_a_plug_ins_calls_are_found_and_follow_the_model(tmp_path):
+    name = f"{manual_example('gated.py', tmp_path)}:Gated"
+    plugins.trust({"model.mixers": [name]})
+    model = Modern(vocabulary_size=11, depth=2, width=16, heads=2, mixers=(name, "attention"))
+    assert model.matrix_calls() == [MatrixCall(2, 2, 8, 8, writes=1, by_channel=True, erases=False, chunk=None)]
+    for kernel in (False, True):
+        chosen = dataclasses.replace(model, matrix_kernel=kernel)
+        traced = jax.make_jaxpr(chosen.__call__)(random_params(model), np.ones((1, 5), int))
+        assert bool(equations(traced, "pure_callback")) == kernel

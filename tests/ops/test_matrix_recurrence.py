@@ -1,13 +1,16 @@
 """Every form of `ssmjax.matrix_recurrence` in float32, against its equations as a float64 loop."""
 
 import functools
+import sys
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from triton.runtime import interpreter
 
 import ssmjax
+from ssmjax.ops import products
 
 pytestmark = pytest.mark.numerical
 FORMS = pytest.mark.parametrize("form", ["step", "chunked", "kernel"])
@@ -66,7 +69,7 @@ def loop(query, key, value, log_decay, erase, state, segments):
     return outputs.swapaxes(0, 1), state
 
 
-@functools.partial(jax.jit, static_argnums=0, static_argnames="form", compiler_options=QUICK_COMPILE)
+@functools.partial(jax.jit, static_argnums=0, static_argnames=("form", "precision"), compiler_options=QUICK_COMPILE)
 def results(function, arguments, segments, **options):
     def run(arguments):
         outputs, state = function(**arguments, segments=segments, **options)
@@ -77,9 +80,9 @@ def results(function, arguments, segments, **options):
     return found | pull(jax.tree.map(lambda it: chance.normal(size=it.shape).astype(it.dtype), found))[0]
 
 
-def assert_matches(form, arguments, tolerance=5e-5, **marks):
+def assert_matches(form, arguments, tolerance=5e-5, precision="fp32", **marks):
     segments = ssmjax.Segments(arguments["value"].shape[:2], **marks)
-    ours = jax.device_get(results(ssmjax.matrix_recurrence, arguments, segments, form=form))
+    ours = jax.device_get(results(ssmjax.matrix_recurrence, arguments, segments, form=form, precision=precision))
     with jax.enable_x64():
         truth = jax.device_get(results(loop, jax.tree.map(np.float64, arguments), segments))
     for name, expected in truth.items():
@@ -107,6 +110,30 @@ def test_heads_of_several_blocks_and_no_marks(form, member):
 def test_a_gradient_keeps_its_digits_where_every_decay_is_strong(form, member):
     arguments = example(1, 128, **FAMILY[member])
     assert_matches(form, arguments | {"log_decay": np.full_like(arguments["log_decay"], -30)})
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("member", ["mamba2", "deltanet", "kda"])
+def test_the_kernel_is_within_its_trials_tolerance_with_bf16_operands(monkeypatch, member):
+    """The interpreter has no bf16, so this rounds what a card would: every array, and the operands of products."""
+    multiply = interpreter.InterpreterBuilder.create_dot
+
+    def rounded(builder, left, right, *rest):
+        frame = sys._getframe()
+        while frame and frame.f_code.co_name != "_invert":
+            frame = frame.f_back
+        if not frame:
+            halves = (it.data.astype(jnp.bfloat16).astype(np.float32) for it in (left, right))
+            left, right = (interpreter.TensorHandle(it, left.dtype) for it in halves)
+        return multiply(builder, left, right, *rest)
+
+    monkeypatch.setattr(interpreter.InterpreterBuilder, "create_dot", rounded)
+    monkeypatch.setattr(products, "ROUNDING_BACKENDS", ("cpu",))
+    arguments = example(3, 140, key_size=32, value_size=32, **FAMILY[member])
+    arguments = jax.tree.map(lambda it: it[1:], arguments)  # bf16 cannot tell the first row's keys apart
+    assert_matches("kernel", arguments, 0.04, precision="bf16")
+    with pytest.raises(AssertionError):
+        assert_matches("kernel", arguments, 1e-3, precision="bf16")
 
 
 @FORMS

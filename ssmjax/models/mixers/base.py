@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from ssmjax.arrays import Part, State
+from ssmjax.ops.matrix.recurrence import Defaults, MatrixCall, defaults
 from ssmjax.ops.segments import Segments
 
 Stream = Float[Array, "batch time width"]
@@ -48,6 +49,14 @@ class Mixer(nn.Module):
         """The shapes of a call's arguments, which allocate nothing."""
         x = jax.ShapeDtypeStruct((2, time, self.model.width), jnp.float32)
         return x, jax.eval_shape(lambda: self.initial_state(2)), Segments((2, time))
+
+    @nn.nowrap
+    def matrix_calls(self) -> list[MatrixCall]:
+        """The calls that it makes to `matrix_recurrence` in training. Tracing finds a plug-in's too."""
+        calls: list[MatrixCall] = []
+        with defaults(Defaults(notice=lambda call: calls.append(call))):
+            jax.eval_shape(lambda *given: self.init(jax.random.key(0), *given), *self.example(time=2))
+        return calls
 
     @nn.nowrap
     def plan(self) -> Part:

@@ -45,7 +45,8 @@ class DeltaNet(MatrixMixer):
         )
         with jax.named_scope("output"):
             found = scaled(self.normalize(found), self.gain(self.head_size)).reshape(x.shape) * silu(gate)
-            return self.dense("output", found, width, residual=True), {"matrices": matrices, "history": history}
+            output = self.dense("output", found.astype(x.dtype), width, residual=True)
+        return output, {"matrices": matrices, "history": history}
 
 
 class DeltaProduct(DeltaNet):

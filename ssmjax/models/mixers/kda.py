@@ -43,4 +43,5 @@ class KDA(MatrixMixer):
         with jax.named_scope("output"):
             gate = sigmoid(self.dense("output_gate", gate, width))
             found = scaled(self.normalize(found), self.gain(size)).reshape(x.shape) * gate
-            return self.dense("output", found, width, residual=True), {"matrices": matrices, "history": history}
+            output = self.dense("output", found.astype(x.dtype), width, residual=True)
+        return output, {"matrices": matrices, "history": history}

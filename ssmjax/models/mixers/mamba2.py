@@ -9,7 +9,7 @@ from ssmjax.models.mixers.base import Stream
 from ssmjax.models.mixers.matrix import MatrixMixer, silu
 from ssmjax.models.parameters import Parameter, constant
 from ssmjax.ops.matrix.recurrence import matrix_recurrence
-from ssmjax.ops.products import scaled
+from ssmjax.ops.products import scaled, stored
 from ssmjax.ops.segments import Segments
 from ssmjax.settings.validation import Count
 
@@ -45,7 +45,7 @@ class Mamba2(MatrixMixer):
         # Checkpoints hold a group's matrices side by side, as [batch, groups, key, its heads' values].
         side_by_side = state["matrices"].shape
         matrices = state["matrices"].reshape(*side_by_side[:3], -1, self.head_size).swapaxes(2, 3)
-        found, onward = matrix_recurrence(
+        found, after = matrix_recurrence(
             query,
             key,
             written,
@@ -54,9 +54,10 @@ class Mamba2(MatrixMixer):
             segments=segments,
             chunk=self.chunk or None,
         )
-        onward = {"matrices": onward.reshape(matrices.shape).swapaxes(2, 3).reshape(side_by_side), "history": history}
+        onward = {"matrices": after.reshape(matrices.shape).swapaxes(2, 3).reshape(side_by_side), "history": history}
         with jax.named_scope("output"):
             found += self.weight("skip", Parameter((self.heads,), constant(1)))[:, None] * value
-            found = found.reshape(gate.shape) * silu(gate)
+            found = stored(found.reshape(gate.shape).astype(x.dtype)) * silu(gate)
             found = self.normalize(found.reshape(-1, inner // self.groups)).reshape(gate.shape)
-            return self.dense("output", scaled(found, self.gain(inner)), x.shape[-1], residual=True), onward
+            found = scaled(found, self.gain(inner)).astype(x.dtype)
+            return self.dense("output", found, x.shape[-1], residual=True), onward

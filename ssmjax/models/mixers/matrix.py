@@ -15,7 +15,7 @@ from ssmjax.errors import UserError
 from ssmjax.models.layers import rms_norm
 from ssmjax.models.mixers.base import Mixer, Stream
 from ssmjax.models.parameters import Parameter, constant, log_uniform, zeros
-from ssmjax.ops.products import LowRank, scaled
+from ssmjax.ops.products import LowRank, scaled, stored
 from ssmjax.ops.segments import Segments
 from ssmjax.settings.validation import Count, Natural
 
@@ -52,10 +52,10 @@ class MatrixMixer(Mixer):
 
     @nn.nowrap
     def project(self, x: Stream, sizes: Sequence[int]) -> list[Array]:
-        """The pieces of one linear map. Cutting up its weights or its result copies them, so it cuts the smaller."""
+        """The pieces of one linear map. A CPU copies what it cuts up, so it cuts the weights if they are smaller."""
         weights = self.weight("input", self.model.design.linear(x.shape[-1], sum(sizes), False))
         is_adapted = isinstance(weights.get("weight") if isinstance(weights, Mapping) else weights, LowRank)
-        if is_adapted or math.prod(x.shape[:-1]) <= x.shape[-1]:
+        if is_adapted or math.prod(x.shape[:-1]) <= x.shape[-1] or not _on_cpu():
             return _cut(self.model.dense(weights, x), sizes)
         return [self.model.dense(piece, x) for piece in _cut(weights, sizes)]
 
@@ -66,14 +66,19 @@ class MatrixMixer(Mixer):
         """silu of a short convolution of each piece, and the next history."""
         sizes = [it.shape[-1] for it in pieces]
         taps = self.weight("taps", Parameter((self.taps, sum(sizes)), _taps))
-        pieces, history = zip(
-            *map(segments.convolve, pieces, _cut(state["history"], sizes), _cut(taps, sizes)), strict=True
-        )
-        if bias:
-            biases = _cut(self.weight("taps_bias", Parameter((sum(sizes),), zeros)), sizes)
-            pieces = tuple((it + bias).astype(it.dtype) for it, bias in zip(pieces, biases, strict=True))
-        mixed = [silu(it) for it in pieces]
-        return mixed, jax.tree.map(lambda *each: jnp.concatenate(each, axis=-1), *history)
+        biases = self.weight("taps_bias", Parameter((sum(sizes),), zeros)) if bias else None
+
+        def mix(x: Array, weights: tuple) -> tuple[Array, State]:
+            history, taps, biases = weights
+            mixed, history = segments.convolve(x, history, taps)
+            return stored(mixed if biases is None else (mixed + biases).astype(x.dtype)), history
+
+        weights = state["history"], taps, biases
+        if not _on_cpu():  # a card pays for each launch, and a CPU for each copy
+            mixed, history = mix(jnp.concatenate(pieces, axis=-1), weights)
+            return [silu(it) for it in _cut(mixed, sizes)], history
+        results, histories = zip(*map(mix, pieces, _cut(weights, sizes)), strict=True)
+        return [silu(it) for it in results], jax.tree.map(lambda *each: jnp.concatenate(each, axis=-1), *histories)
 
     @nn.nowrap
     def step_and_log_decay(self, x: Float[Array, "batch time steps"]) -> tuple[Array, Array]:
@@ -92,6 +97,10 @@ class MatrixMixer(Mixer):
     @nn.nowrap
     def gain(self, size: int) -> Array:
         return self.weight("output_gain", Parameter((size,), constant(1)))
+
+
+def _on_cpu() -> bool:
+    return jax.default_backend() == "cpu"
 
 
 def _cut(tree: Any, sizes: Sequence[int]) -> list[Any]:

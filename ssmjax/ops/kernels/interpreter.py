@@ -50,7 +50,7 @@ def _pointer(array: np.ndarray) -> tl.tensor:
 def _interpreting() -> Iterator[None]:
     """Within this, a `triton.jit` function can be called as a plain one."""
     with contextlib.ExitStack() as undo:
-        for user in (run, tl.sum.fn):  # one sees `triton.language`, and the other its `core`
+        for user in (_pointer, tl.sum.fn):  # one sees `triton.language`, and the other its `core`
             undo.callback(interpreter._patch_lang(user).restore)
         undo.callback(setattr, triton.JITFunction, "__call__", triton.JITFunction.__call__)
         triton.JITFunction.__call__ = lambda self, *given, **named: _rewritten(self.fn)(*given, **named)

@@ -101,7 +101,7 @@ def _interpret(
     arrays: list[Array],
     results: list[jax.ShapeDtypeStruct],
     constants: dict[str, Any],
-) -> list[Array]:
+) -> Sequence[Array]:
     def widened(dtype: Any) -> Any:
         return jnp.float32 if dtype == jnp.bfloat16 else dtype  # the interpreter has no bf16 arithmetic
 

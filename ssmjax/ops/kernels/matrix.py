@@ -12,7 +12,7 @@ from ssmjax.hardware.mesh import on_own_rows
 from ssmjax.ops.kernels import matrix_programs as programs
 from ssmjax.ops.kernels.launching import current_target, exact_products, launch
 from ssmjax.ops.matrix.definition import Inputs, Matrices
-from ssmjax.ops.products import activation_type
+from ssmjax.ops.products import activation_type, stored
 
 _SMALLEST_BLOCK = 16  # that Triton's products take
 
@@ -24,7 +24,7 @@ def fused_recurrence(
     if inputs.log_decay.shape[3] > 1:  # each head's decays then make its keys its own
         query, key = (it.repeat(state.shape[1] // it.shape[2], axis=2) for it in (inputs.query, inputs.key))
         inputs = inputs._replace(query=query, key=key)
-    operands = jax.tree.map(lambda it: it.astype(activation_type(precision)), inputs)
+    operands = jax.tree.map(lambda it: stored(it.astype(activation_type(precision))), inputs)
     return on_own_rows(_in_whole_chunks, (0, 0, 0), 0)(state, operands._replace(log_decay=inputs.log_decay), resets)
 
 
@@ -85,12 +85,12 @@ def _forward(
 ) -> tuple[tuple[Matrices, Array], tuple]:
     query, key, value, total, erase = inputs
     sizes, rows = _sizes(inputs), len(state)
-    square = jax.ShapeDtypeStruct((*value.shape[:3], sizes.chunk), value.dtype)
+    scores, inverse = (jax.ShapeDtypeStruct((*it.shape[:3], sizes.chunk), value.dtype) for it in (key, value))
     scores, inverse, *decayed = launch(
         programs.weigh_pairs,
-        (rows * sizes.chunks, sizes.heads),
+        (rows * sizes.chunks, sizes.groups if erase is None else sizes.heads),
         [query, key, erase, total, texts],
-        [square, None if erase is None else square, *([query, key, erase] if sizes.by_channel else [None] * 3)],
+        [scores, None if erase is None else inverse, *([query, key, erase] if sizes.by_channel else [None] * 3)],
         **_options(sizes),
     )
     carrying = [*(decayed if sizes.by_channel else [query, key, erase]), total, texts, scores, inverse]

@@ -52,11 +52,14 @@ def weigh_pairs(
 ) -> None:
     """The scores and (I + overlaps)^-1 of one chunk and head.
 
-    With a decay for each channel, it also multiplies that into the queries, keys and erases that meet the state.
+    A head's decay is left out of the scores, so that a group shares them. A decay for each channel is not, and is also
+    multiplied into the queries, keys and erases that meet the state.
     """
     kind: tl.constexpr = keys.dtype.element_ty
-    first, head = tl.program_id(0) * sizes.chunk, tl.program_id(1)
-    group = head // (sizes.heads // sizes.groups)
+    members: tl.constexpr = sizes.heads // sizes.groups
+    first = tl.program_id(0) * sizes.chunk
+    head = tl.program_id(1) * (members if erases is None else 1)  # with nothing to invert, one head serves its group
+    group = head // members
     places = tl.arange(0, sizes.chunk)
     tokens = first + places
     scores = tl.zeros((sizes.chunk, sizes.chunk), tl.float32)
@@ -85,12 +88,11 @@ def weigh_pairs(
             scores += _dot(query, tl.trans(key), kind, sizes)
             if erases is not None:
                 overlaps += _dot(erase, tl.trans(key), kind, sizes)
-    if not sizes.by_channel:
-        decays = _head_decays(totals, texts, first, head, sizes)
-        scores *= tl.where(places[:, None] == places[None, :], 1.0, decays)
-        overlaps *= decays
-    _store(all_scores, tokens, head, sizes.heads, places, sizes.chunk, scores)
+    if head % members == 0:
+        _store(all_scores, tokens, group, sizes.groups, places, sizes.chunk, scores)
     if erases is not None:
+        if not sizes.by_channel:
+            overlaps *= _head_decays(totals, texts, first, head, sizes)
         _store(inverses, tokens, head, sizes.heads, places, sizes.chunk, _invert(overlaps, sizes))
 
 
@@ -132,7 +134,7 @@ def carry_state(
             if all_written is not None:
                 _store(all_written, tokens, head, sizes.heads, columns, sizes.value_size, written)
         query = _load(queries, tokens, group, sizes.groups, channels, sizes.key_size)
-        scores = _load(all_scores, tokens, head, sizes.heads, places, sizes.chunk)
+        scores = _scores(all_scores, totals, texts, chunk * sizes.chunk, head, sizes)
         output = _read(query, entering, state, sizes) + _dot(scores, written, kind, sizes)
         _store(outputs, tokens, head, sizes.heads, columns, sizes.value_size, output)
         key = _load(keys, tokens, group, sizes.groups, channels, sizes.key_size)
@@ -171,7 +173,7 @@ def carry_gradient(
         key = _load(keys, tokens, group, sizes.groups, channels, sizes.key_size)
         to_value = _read(key, leaving, to_state, sizes)
         to_output = _load(to_outputs, tokens, head, sizes.heads, columns, sizes.value_size)
-        scores = _load(all_scores, tokens, head, sizes.heads, places, sizes.chunk)
+        scores = _scores(all_scores, totals, texts, chunk * sizes.chunk, head, sizes)
         to_value += _dot(tl.trans(scores), to_output, kind, sizes)
         query = _load(queries, tokens, group, sizes.groups, channels, sizes.key_size)
         to_state = passing[:, None] * to_state + _write(query, entering, to_output, sizes)
@@ -328,6 +330,18 @@ def _head_decays(
 ) -> tl.tensor:
     total = tl.load(totals + (first + tl.arange(0, sizes.chunk)) * sizes.heads + head)
     return tl.where(_earlier(texts, first, sizes), tl.exp(total[:, None] - total[None, :]), 0.0)
+
+
+@triton.jit
+def _scores(
+    all_scores: tl.tensor, totals: tl.tensor, texts: tl.tensor, first: tl.tensor, head: tl.tensor, sizes: tl.constexpr
+) -> tl.tensor:
+    places = tl.arange(0, sizes.chunk)
+    scores = _load(all_scores, first + places, head // (sizes.heads // sizes.groups), sizes.groups, places, sizes.chunk)
+    if not sizes.by_channel:
+        decays = tl.where(places[:, None] == places[None, :], 1.0, _head_decays(totals, texts, first, head, sizes))
+        scores = (scores * decays).to(scores.dtype)
+    return scores
 
 
 @triton.jit
