@@ -19,9 +19,9 @@ from ssmjax.api.prepare import prepare as prepare
 from ssmjax.api.probe import probe as probe
 from ssmjax.api.profile import profile as profile
 from ssmjax.api.report import report as report
+from ssmjax.api.running import Summary as Summary
 from ssmjax.api.serve import serve as serve
 from ssmjax.api.sweep import sweep as sweep
-from ssmjax.api.train import Summary as Summary
 from ssmjax.api.train import resume as resume
 from ssmjax.api.train import train as train
 from ssmjax.callbacks import Callback as Callback

@@ -23,7 +23,7 @@ NAME = "run.json"
 IMPORTED = "imported"  # in place of a recipe's name
 
 # These decide how a run is watched, fed or fitted into memory, and leave its weights as they would be.
-WATCHING = ("save", "evaluation", "samples", "profile", "serve", "peak_tflops")
+WATCHING = ("save", "evaluation", "samples", "profile", "serve", "peak_tflops", "stall_minutes")
 FITTING = ("rematerialize", "scan", "attention", "sharding", "memory", "steps_per_call")
 _FREE = (*WATCHING, *FITTING, "data", "allow_untrained")
 _FREE_IN_STAGE = ("paths", "batch_starts", "steps", "schedule.earlier_plans", "optimizer.skip_limit")
@@ -80,7 +80,9 @@ class Manifest:
 
         Release 1 read some data in other ways, and ignored `adam_weight_decay` unless the optimizer was split in two.
         """
-        data = dataclasses.replace(settings.data, reading=self.settings.get("data", {}).get("reading", 1))
+        earlier = {"reading": 1, "split": "end", "separator": ""}
+        stored = self.settings.get("data", {})
+        data = dataclasses.replace(settings.data, **{name: stored.get(name, it) for name, it in earlier.items()})
         stages = []
         for stage in settings.stages:
             if self.identity is None and not stage.optimizer.is_split:

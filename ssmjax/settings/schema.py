@@ -17,15 +17,17 @@ Precision = Literal["auto", "fp32", "bf16"]
 @dataclass(frozen=True)
 class DataSettings:
     paths: tuple[str, ...] = ()  # none: the text that ships with Python
-    validation_paths: tuple[str, ...] = ()  # none: hold out the end of the data
+    validation_paths: tuple[str, ...] = ()  # none: hold out some of the data, as `split` says
     tokenizer: str = "byte"
     validation_fraction: BelowOne = 0.1
     validation_limit: Count = 1_000_000  # the most tokens that the fraction may take
+    split: Literal["spread", "end"] = "spread"  # hold out a share of every file, or the end of the joined text
     weights: tuple[Positive, ...] = ()  # one for each path, which makes them a mixture
     keep_splits: bool = True  # of a folder that has training, validation and test files
     format: Literal["auto", "text", "json", "csv"] = "auto"
     field: str = "text"  # or several, with commas between them, or a template such as "{question} {answer}"
     join_rows: bool = False  # a file's records are the lines of one document
+    separator: str = "<|endoftext|>"  # a line that holds only this ends a document; empty: none does
     special_tokens: Literal["text", "tokens"] = "text"  # what the spelling of one in the data becomes
     add_tokens: tuple[str, ...] = ()
     encoding: str = "auto"
@@ -162,6 +164,7 @@ class Settings:
     sharding: Literal["data", "full"] = "data"
     memory: str | None = None  # of each device, such as "8GB"; none: what the device reports
     peak_tflops: Positive | None = None  # of each device, for MFU; none: from the table, or as measured
+    stall_minutes: Positive = 10.0  # without progress, after which a run counts as hung
     save: SaveSettings = SaveSettings()
     evaluation: EvaluationSettings = EvaluationSettings()
     samples: SampleSettings = SampleSettings()
