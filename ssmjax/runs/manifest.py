@@ -25,8 +25,8 @@ IMPORTED = "imported"  # in place of a recipe's name
 # These decide how a run is watched, fed or fitted into memory, and leave its weights as they would be.
 WATCHING = ("save", "evaluation", "samples", "profile", "serve", "peak_tflops", "stall_minutes")
 FITTING = ("rematerialize", "scan", "attention", "sharding", "memory", "steps_per_call")
-_FREE = (*WATCHING, *FITTING, "data", "allow_untrained")
-_FREE_IN_STAGE = ("paths", "batch_starts", "steps", "schedule.earlier_plans", "optimizer.skip_limit")
+_FREE = (*WATCHING, *FITTING, "data", "allow_untrained", "budget")
+_FREE_IN_STAGE = ("paths", "batch_starts", "steps", "epochs", "schedule.earlier_plans", "optimizer.skip_limit")
 
 
 def _versions() -> dict[str, str]:
