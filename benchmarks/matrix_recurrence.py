@@ -7,8 +7,10 @@ The peer pins its own JAX and needs Python 3.12, so give it an environment of it
 """
 
 import functools
+import statistics
 import sys
 from collections.abc import Callable
+from time import perf_counter
 from typing import Any
 
 import measure
@@ -20,6 +22,8 @@ HEADS = 4
 HEAD_SIZE = 64
 SHAPES = ((8, 256), (1, 2048))
 CHUNKS = (32, 64)
+TURNS = 7
+SETTLING_SECONDS = 0.12
 RECURRENCES = ("mamba2", "deltanet", "kda")
 
 
@@ -58,9 +62,26 @@ def with_gradient(operation: Callable, inputs: list[np.ndarray], cotangent: np.n
     return functools.partial(jax.jit(both), *jax.device_put((inputs, cotangent)))
 
 
+def settled_seconds(contender: Callable[[], Any]) -> float:
+    """One call, after untimed ones. A call straight after the peer's triangular solve takes up to twice as long."""
+    import jax
+
+    settled = perf_counter() + SETTLING_SECONDS
+    while perf_counter() < settled:
+        jax.block_until_ready(contender())
+    started = perf_counter()
+    jax.block_until_ready(contender())
+    return perf_counter() - started
+
+
+def median_seconds(contenders: dict[str, Callable[[], Any]]) -> dict[str, float]:
+    turns = [{name: settled_seconds(contender) for name, contender in contenders.items()} for _ in range(TURNS)]
+    return {name: statistics.median(turn[name] for turn in turns) for name in contenders}
+
+
 def race(recurrence: str, batch: int, time: int) -> None:
     given = example(recurrence, batch, time)
-    operations = {"ssmjax": ours, "jax-linear-attention": functools.partial(peer, recurrence)}
+    operations: dict[str, Callable] = {"ssmjax": ours, "jax-linear-attention": functools.partial(peer, recurrence)}
     contenders = {
         f"{name} {chunk}": with_gradient(functools.partial(operation, chunk), *given)
         for name, operation in operations.items()
@@ -74,7 +95,7 @@ def race(recurrence: str, batch: int, time: int) -> None:
     )
     if not difference < 1e-4:
         raise SystemExit(f"The outputs or gradients of {recurrence} differ by {difference:.0e} of their largest value.")
-    seconds = measure.median_seconds(contenders, rounds=9, calls=1)
+    seconds = median_seconds(contenders)
     best = {name: min(seconds[f"{name} {chunk}"] for chunk in CHUNKS) for name in operations}
     print(f"{recurrence}, {batch} x {time:,}: results agree to {difference:.0e}")
     for name in operations:

@@ -29,7 +29,7 @@ from ssmjax.ops.forks import Forest
 from ssmjax.ops.matrix import decays, triangular
 from ssmjax.ops.matrix.decays import by_head
 from ssmjax.ops.matrix.definition import Inputs, Matrices
-from ssmjax.ops.products import contract
+from ssmjax.ops.products import contract, scaled
 
 States = list[Float[Array, "rows groups key values"]]  # the latest state, and with forks its trunk's too
 
@@ -151,7 +151,8 @@ def _advance(states: States, given: tuple[Inputs, Any], chunk: int, precision: s
         carry = _erase_in_the_loop if _on_cpu() else _erase_before_the_loop
         states, (entering, written) = carry(states, exits, by_head(inputs.value), erasing, precision)
     if groups < shape[2]:  # the heads share the query, so their decays go on the results
-        read = sum(_scale(it, _read(readers[:1], [state], precision)) for it, state in zip(kept, entering, strict=True))
+        found = [_read(readers[:1], [state], precision) for state in entering]
+        read = functools.reduce(jnp.add, map(_scale, kept, found))
     else:
         read = _read([_scale(it, readers[0]) for it in kept], entering, precision)
     return states, by_token(read) + by_token(contract("cij,cjv->civ", scores, written, precision))
@@ -181,7 +182,7 @@ def _read(readers: list[Array], states: list[Array], precision: str) -> Array:
 
 def _remainder(shares: list[Array], states: list[Array]) -> Array:
     """d(last) S, summed over the states."""
-    return functools.reduce(jnp.add, map(jnp.multiply, shares, states))
+    return functools.reduce(jnp.add, map(scaled, states, shares))
 
 
 def _addition(exit: _Exit, written: Array, precision: str) -> Array:
@@ -203,7 +204,10 @@ def _carry(
         ], states
 
     changes = [(exit.shares, [_addition(exit, it, precision) for it in (written, *probes)]) for exit in exits]
-    return _through_chunks(step, states, changes, _UNROLLED_CHUNKS)
+    # On a CPU, unrolling pays only for a short loop.
+    chunks = len(written) // (states[0].shape[0] * states[0].shape[1])
+    unroll = 1 if _on_cpu() and chunks > _UNROLLED_CHUNKS // 2 else _UNROLLED_CHUNKS
+    return _through_chunks(step, states, changes, unroll)
 
 
 def _erase_before_the_loop(
