@@ -9,6 +9,7 @@ from collections.abc import AsyncIterator, Sequence
 from contextlib import aclosing, suppress
 from typing import Any
 
+from starlette.concurrency import run_in_threadpool
 from starlette.requests import Request
 from starlette.responses import Response, StreamingResponse
 from starlette.routing import Route
@@ -41,7 +42,9 @@ def completion_routes(engine: Engine, name: str, pace: float | None) -> list[Rou
     async def chat(request: Request) -> Response:
         if not model["chat"]:
             raise Refusal(404, f"{NO_FORMAT} Use /v1/completions, or teach it with `ssmjax train chat`.")
-        return await answer(request, parse_chat(await read_json(request), engine.tokenizer, engine.context))
+        body = await read_json(request)
+        # In a thread, since a template may take seconds to be refused.
+        return await answer(request, await run_in_threadpool(parse_chat, body, engine.tokenizer, engine.context))
 
     async def answer(request: Request, asked: CompletionRequest) -> Response:
         if not engine.has_weights():

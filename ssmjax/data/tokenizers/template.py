@@ -1,17 +1,27 @@
 """A chat template: the Jinja text that spells out a conversation for one model. It may be a stranger's."""
 
-import functools
+import atexit
 import json
-import re
+import queue
+import signal
+import subprocess
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from datetime import datetime
-from typing import Any, NoReturn
+from pathlib import Path
+from typing import Any
 
-from ssmjax.errors import UserError
+from ssmjax.errors import RunError, UserError
 from ssmjax.formats.conversations import Message
+from ssmjax.hardware.children import python_command
 
 _MOST_ADDED = 1_000_000  # characters that a template may put around the messages
+_MOST_BYTES = 2**29
+_SECONDS, _SECONDS_A_MESSAGE = 2, 0.001  # of the processor's time. Published templates take a few milliseconds
+
+# Each thread takes a process for itself, so one slow conversation holds up no other.
+_idle: queue.SimpleQueue[subprocess.Popen] = queue.SimpleQueue()
 
 
 class Unfit(UserError):
@@ -26,34 +36,63 @@ class ChatTemplate:
     def render(self, messages: Sequence[Message], asks_for_reply: bool, now: datetime) -> str:
         """With the variables that transformers gives a template."""
         variables: dict[str, Any] = {"messages": [it._asdict() for it in messages], "tools": None, "documents": None}
-        variables |= {"add_generation_prompt": asks_for_reply, "strftime_now": lambda form: now.strftime(form)}
-        room, pieces = _MOST_ADDED + sum(2 * len(it.content) + 100 for it in messages), []
-        try:
-            for piece in _compiled(self.text).generate(self.tokens | variables):
-                pieces.append(piece)
-                if (room := room - len(piece)) < 0:
-                    raise OverflowError("it writes far more than the messages")
-        except UserError:
-            raise
-        except Exception as error:  # a template may raise anything
+        answer = _ask(
+            template=self.text,
+            variables=self.tokens | variables | {"add_generation_prompt": asks_for_reply},
+            now=now.isoformat(),
+            room=_MOST_ADDED + sum(2 * len(it.content) + 100 for it in messages),
+            seconds=_SECONDS + _SECONDS_A_MESSAGE * len(messages),
+        )
+        if "refusal" in answer:
+            raise Unfit(
+                f"This model's chat template refuses the conversation: {answer['refusal']}. Change the messages."
+            )
+        if "failure" in answer:
             raise UserError(
-                f"This model's chat template failed ({type(error).__name__}: {error}). "
+                f"This model's chat template failed ({answer['failure']}). "
                 "Correct chat_template.jinja in a copy of the model's folder, and import that."
-            ) from error
-        return "".join(pieces)
+            )
+        return answer["text"]
 
 
-@functools.lru_cache(4)
-def _compiled(text: str) -> Any:
-    from jinja2.sandbox import ImmutableSandboxedEnvironment  # slow to import, and only chat needs it
+def _ask(**request: Any) -> dict[str, str]:
+    process: Any = _take_process()
+    line = b""
+    try:
+        with suppress(BrokenPipeError):
+            process.stdin.write(json.dumps(request).encode() + b"\n")
+            process.stdin.flush()
+            line = process.stdout.readline()
+    finally:
+        if not line.endswith(b"\n"):  # after a Ctrl-C too, or the next request would get this one's answer
+            _end(process)
+    if line.endswith(b"\n"):
+        _idle.put(process)
+        return json.loads(line)
+    if process.returncode == -signal.SIGPROF:
+        return {"failure": f"it ran for over {request['seconds']:.0f} s"}
+    raise RunError("The process that renders the chat template ended early. If memory ran out, free some.")
 
-    def refuse(message: str) -> NoReturn:
-        raise Unfit(f"This model's chat template refuses the conversation: {message}. Change the messages.")
 
-    sandbox = ImmutableSandboxedEnvironment(
-        trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
-    )
-    sandbox.filters["tojson"] = functools.partial(json.dumps, ensure_ascii=False)  # Jinja's own escapes HTML
-    sandbox.globals["raise_exception"] = refuse
-    # transformers' own tag marks the replies, and changes no text.
-    return sandbox.from_string(re.sub(r"(\{%[-+]?\s*(?:end)?)generation\b", r"\1with", text))
+def _take_process() -> subprocess.Popen:
+    with suppress(queue.Empty):
+        while (process := _idle.get_nowait()).poll() is not None:
+            _end(process)
+        return process
+    # By its path, since importing this package would load all of `tokenizers`.
+    script = str(Path(__file__).with_name("template_process.py"))
+    command = python_command(f"import runpy; runpy.run_path({script!r}, run_name='__main__')", str(_MOST_BYTES))
+    # In a session of its own, so that a Ctrl-C is this process's to answer. It ends when its input closes.
+    pipes: dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
+    return subprocess.Popen(command, **pipes, start_new_session=True)
+
+
+def _end(process: subprocess.Popen) -> None:
+    process.kill()
+    process.communicate()
+
+
+@atexit.register
+def _end_idle() -> None:
+    while not _idle.empty():
+        _end(_idle.get())

@@ -1,0 +1,64 @@
+"""Renders chat templates, in a process of their own that limits their time and memory. It is run by its path.
+
+Each line of input is a request in JSON, and gets one line back. Jinja's sandbox keeps a template from files and from
+Python, but not from looping or from filling the memory.
+"""
+
+import functools
+import json
+import re
+import resource
+import signal
+import sys
+from contextlib import suppress
+from datetime import datetime
+from typing import Any, NoReturn
+
+from jinja2 import Template
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+
+class _Refusal(Exception):
+    """The template's own, by `raise_exception`."""
+
+
+def answer(template: str, variables: dict[str, Any], now: str, room: int, seconds: float) -> dict[str, str]:
+    # This counts the processor's time, so a busy machine does not matter. Its signal ends the process.
+    signal.setitimer(signal.ITIMER_PROF, seconds)
+    moment, pieces = datetime.fromisoformat(now), []
+    try:
+        for piece in _compiled(template).generate(variables | {"strftime_now": lambda form: moment.strftime(form)}):
+            pieces.append(piece)
+            if (room := room - len(piece)) < 0:
+                return {"failure": "it writes far more than the messages"}
+        return {"text": "".join(pieces)}
+    except _Refusal as refusal:
+        return {"refusal": str(refusal)[:500]}
+    except MemoryError:
+        return {"failure": "it takes too much memory"}
+    except Exception as error:  # a template may raise anything
+        return {"failure": f"{type(error).__name__}: {error}"[:500]}
+    finally:
+        signal.setitimer(signal.ITIMER_PROF, 0)
+
+
+@functools.lru_cache(4)
+def _compiled(text: str) -> Template:
+    def refuse(message: str) -> NoReturn:
+        raise _Refusal(message)
+
+    sandbox = ImmutableSandboxedEnvironment(
+        trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
+    )
+    sandbox.filters["tojson"] = functools.partial(json.dumps, ensure_ascii=False)  # Jinja's own escapes HTML
+    sandbox.globals["raise_exception"] = refuse
+    # transformers' own tag marks the replies, and changes no text.
+    return sandbox.from_string(re.sub(r"(\{%[-+]?\s*(?:end)?)generation\b", r"\1with", text))
+
+
+if __name__ == "__main__":
+    signal.signal(signal.SIGPROF, signal.SIG_DFL)
+    with suppress(ValueError):  # macOS refuses this limit, and a lower one may be in force
+        resource.setrlimit(resource.RLIMIT_DATA, (int(sys.argv[1]),) * 2)
+    for line in sys.stdin:
+        print(json.dumps(answer(**json.loads(line))), flush=True)
