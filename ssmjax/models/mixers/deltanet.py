@@ -29,7 +29,9 @@ class DeltaNet(MatrixMixer):
             sizes = [width, writes * width, writes * width, width, writes * self.heads, self.heads]
             *mixed, gate, beta, step = self.project(x, sizes)
             (query, key, value), history = self.convolve(mixed, state, segments, bias=False)
-            key, value, beta = (it.reshape(*x.shape[:2], self.heads, writes, -1) for it in (key, value, beta))
+            # XLA's CPU runtime is slow to sum an array that has an axis of size 1.
+            each_write = (*x.shape[:2], self.heads, *[writes] * (writes > 1), -1)
+            key, value, beta = (it.reshape(each_write) for it in (key, value, beta))
             query, key = unit(self.by_head(query)) * self.head_size**-0.5, unit(key)
             beta = sigmoid(beta.astype(jnp.float32)) * (2 if self.negative_eigenvalues else 1)
             _, log_decay = self.step_and_log_decay(step)
