@@ -4,7 +4,7 @@
 def get_config() -> dict:
     optimizer = {"name": "adamw", "learning_rate": 1e-3, "beta2": 0.99, "clip": 1.0}
     schedule = {"name": "wsd", "warmup_steps": 20, "decay_fraction": 0.8}
-    size = {"steps": 1000, "batch_size": 8}
+    size = {"epochs": 2, "most_epochs": 3, "batch_size": 8}
     return {
         "model": {},
         "data": {"validation_fraction": 0.05},

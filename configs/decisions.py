@@ -4,7 +4,7 @@
 def get_config() -> dict:
     optimizer = {"name": "adamw", "learning_rate": 1e-4, "beta2": 0.99, "clip": 1.0}
     schedule = {"name": "cosine", "warmup_steps": 100, "final_factor": 0.1}
-    size = {"steps": 1000, "batch_size": 4}
+    size = {"epochs": 2, "most_epochs": 3, "batch_size": 4}
     return {
         "model": {},
         "evaluation": {"every_steps": 250},

@@ -13,7 +13,7 @@ def get_config() -> dict:
             "depth": 14,
             "width": 768,
             "heads": 12,
-            "context": 2048,
+            "context": 512,
             "mixers": ["deltanet", "attention"],
         },
         "data": {"tokenizer": "bpe:32768"},

@@ -11,7 +11,7 @@ def get_config() -> dict:
             "depth": 2,
             "width": 128,
             "heads": 4,
-            "context": 1024,
+            "context": 256,
             "mixers": ["deltanet", "attention"],
         },
         "stages": [{"name": "pretrain", **size, "optimizer": optimizer, "schedule": schedule}],

@@ -6,6 +6,6 @@ def get_config() -> dict:
     schedule = {"name": "wsd", "warmup_steps": 10, "decay_fraction": 0.9}
     size = {"steps": 650, "batch_size": 6, "seq_len": 256}
     return {
-        "model": {"name": "stack", "depth": 2, "width": 128, "heads": 4, "context": 1024, "mixers": ["attention"]},
+        "model": {"name": "stack", "depth": 2, "width": 128, "heads": 4, "context": 256, "mixers": ["attention"]},
         "stages": [{"name": "pretrain", **size, "optimizer": optimizer, "schedule": schedule}],
     }

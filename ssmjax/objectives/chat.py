@@ -3,7 +3,7 @@
 import hashlib
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
@@ -18,10 +18,12 @@ from ssmjax.formats.conversations import conversation
 from ssmjax.formats.fields import field_names
 from ssmjax.models.contract import LanguageModel
 from ssmjax.objectives.contract import Context, Terms
-from ssmjax.objectives.examples import ExampleObjective
+from ssmjax.objectives.examples import ExampleFeed, ExampleObjective
 from ssmjax.ops.losses import cross_entropy_in_chunks, mean
 from ssmjax.settings.schema import StageSettings
 from ssmjax.settings.validation import Count
+
+_WHOLE = 2**31  # more tokens than any conversation has
 
 
 class Conversation(NamedTuple):
@@ -32,13 +34,21 @@ class Conversation(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class Chat(ExampleObjective):
-    context_tokens: Count = 1024  # a longer conversation loses its end
+    context_tokens: Count | None = None  # if given, a longer conversation loses its end
 
     def feed(self, stage: StageSettings, model: LanguageModel, data: RunData, seed: list[int]) -> Feed:
         if not (template := data.tokenizer.chat_template):
             raise UserError(f"Stage {stage.name} teaches a trained model to chat. Give that model with --init-from.")
         data.hashes["chat template"] = hashlib.sha256(repr(template).encode()).hexdigest()
-        return super().feed(stage, model, data, seed)
+        feed = cast(ExampleFeed, super().feed(stage, model, data, seed))
+        lengths = np.array([self.length(it) for it in (*feed.examples.train, *feed.examples.validation)])
+        if (limit := model.context_limit()) and lengths.max() > limit:
+            raise UserError(
+                f"{(lengths > limit).sum():,} of the conversations are longer than this model's context of {limit:,} "
+                f"tokens. Add --set model.context={lengths.max()}, or drop their ends with "
+                f"--set objective.context_tokens={limit}."
+            )
+        return feed
 
     def example(self, record: dict[str, Any], tokenizer: Tokenizer, model: LanguageModel) -> Conversation | None:
         if (messages := conversation(record)) is None:
@@ -49,7 +59,7 @@ class Chat(ExampleObjective):
             )
         if not any(it.role == "assistant" for it in messages[1:]):
             return None
-        room = min(self.context_tokens, model.context_limit() or self.context_tokens)
+        room = min(self.context_tokens, model.context_limit() or _WHOLE) if self.context_tokens else _WHOLE
         try:
             ids, is_reply = ids_and_replies(tokenizer, messages, room)
         except Unfit:

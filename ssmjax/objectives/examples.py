@@ -62,7 +62,7 @@ class ExampleFeed(Feed):
     def __init__(
         self, settings: StageSettings, objective: ExampleObjective, examples: Examples, seed: list[int]
     ) -> None:
-        self._objective, self._examples, self._seed = objective, examples, seed
+        self._objective, self.examples, self._seed = objective, examples, seed
         self._size, self._accumulation = settings.batch_size * settings.accumulation, settings.accumulation
         self._sizes: dict[int, list[int]] = {}  # by the number of rows in a step
         if len(examples.train) < self._size:
@@ -73,6 +73,7 @@ class ExampleFeed(Feed):
         if settings.batch_starts or settings.order != "shuffled":
             raise UserError(f"Stage {settings.name} shuffles its examples. Leave order and batch_starts out.")
         self._lengths = np.array([objective.length(example) for example in examples.train])
+        self.steps_an_epoch = len(examples.train) / self._size
         self._together = min(_STEPS_DEALT_TOGETHER, len(examples.train) // self._size)
         self._epoch, self._dealt = (functools.lru_cache(2)(it) for it in (self._shuffle, self._deal))
 
@@ -85,11 +86,11 @@ class ExampleFeed(Feed):
     def counts(self, step: int, layout: Layout) -> dict[str, int]:
         chosen = self._chosen(step)
         (rows, length), tokens = self._arrange(chosen, layout), int(self._lengths[chosen].sum())
-        examples = [self._examples.train[index] for index in chosen]
+        examples = [self.examples.train[index] for index in chosen]
         return {"tokens": tokens, **self._objective.counts(examples, len(rows) * length - tokens)}
 
     def held_out(self, text: HeldOut, layout: Layout) -> Batches:
-        examples = self._examples.validation
+        examples = self.examples.validation
         # No longer than the rows of training, which are known to fit.
         room = round_up(int(self._lengths.mean() * layout.micro_batch / layout.devices), 1)
         rows = fill_rows([self._objective.length(example) for example in examples], min(room, 512))
@@ -131,6 +132,6 @@ class ExampleFeed(Feed):
 
     def _pack(self, chosen: np.ndarray, layout: Layout) -> Batch:
         rows, length = self._arrange(chosen, layout)
-        batch = self._objective.pack([[self._examples.train[index] for index in row] for row in rows], length)
+        batch = self._objective.pack([[self.examples.train[index] for index in row] for row in rows], length)
         own = layout.own_rows(layout.devices)
         return jax.tree.map(lambda x: x[own], batch)

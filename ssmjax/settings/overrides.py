@@ -95,6 +95,10 @@ def merge(values: dict[str, Any], changes: Mapping[str, Any]) -> None:
             raise unknown("setting", key, [*_RUN_FIELDS, *_STAGE_FIELDS, "stages.NAME.SETTING"])
     for group, own in [(values, of_run), *((stages[name], of_all_stages | of_stage[name]) for name in stages)]:
         _drop_old_choices(group, own)
+        if "steps" in own:
+            if own.get("epochs") is not None:
+                raise UserError("Both steps and epochs say how long a stage is. Leave one of them out.")
+            group["epochs"] = None
         for key, value in own.items():
             _assign(group, key.split("."), value, key)
 

@@ -93,6 +93,7 @@ class StageSettings:
     freeze: tuple[str, ...] = ()  # parts to leave out of those
     adapter_rank: Natural = 0  # above 0, those parts stay frozen, and low-rank adapters on them are trained
     steps: Count = 1000
+    epochs: Positive | None = None  # passes over the data, which set the steps in place of `steps`
     most_epochs: Positive | None = None  # that a budget may give it
     batch_size: Count = 16
     accumulation: Count = 1

@@ -4,11 +4,11 @@ import dataclasses
 
 from ssmjax.data.run_data import RunData
 from ssmjax.data.tokenizers import Tokenizer
+from ssmjax.errors import UserError
 from ssmjax.hardware import hosts
 from ssmjax.hardware.devices import describe_devices
 from ssmjax.models.kernel_choice import with_kernels
 from ssmjax.models.registry import build_model, model_settings
-from ssmjax.models.stack import Stack
 from ssmjax.objectives.registry import build_objective
 from ssmjax.reporting import Reporter
 from ssmjax.runs.folder import describe_run
@@ -16,12 +16,15 @@ from ssmjax.runs.manifest import Manifest
 from ssmjax.settings.schema import Settings
 from ssmjax.training.fitting import stage_budget
 from ssmjax.training.optimizers import check_optimizer
-from ssmjax.training.plugin_checks import check_plugins
+from ssmjax.training.plugin_checks import faults
 from ssmjax.training.stage import Stage
 
 
 class Experiment:
-    def __init__(self, settings: Settings, tokenizer: Tokenizer | None, reporter: Reporter) -> None:
+    def __init__(
+        self, settings: Settings, tokenizer: Tokenizer | None, reporter: Reporter, is_stored: bool = False
+    ) -> None:
+        """A run that `is_stored` goes on in spite of faults in its model, since its code can no longer be mended."""
         reads_text = any(build_objective(stage).reads_text for stage in settings.stages)
         self.reporter, self.data = reporter, RunData(settings, tokenizer, reads_text, reporter)
         model = build_model(settings, self.data.tokenizer.vocabulary_size)
@@ -31,11 +34,6 @@ class Experiment:
             lines.append("This card has no bf16 arithmetic, so the run uses fp32.")
         for line in lines:
             reporter.note(line)
-        if isinstance(self.model, Stack) and (unused := self.model.mixers[self.model.depth :]):
-            reporter.warn(
-                f"model.depth is {self.model.depth}, so no block has the mixer {unused[0]}. "
-                f"Add --set model.depth={len(self.model.mixers)}."
-            )
         self.stages = [Stage(stage, self.model, self.data, settings) for stage in settings.stages]
         for stage, given in zip(self.stages, settings.stages, strict=True):
             stage_budget(stage, settings.memory)
@@ -46,7 +44,10 @@ class Experiment:
         self.settings = dataclasses.replace(settings, model=model_settings(settings, self.model))
         self.restate_stages()
         self.held_out = self.data.held_out(max(stage.objective.shortest_row for stage in self.stages))
-        check_plugins(self.model, self.settings.model["name"], reporter)
+        for fault in faults(self.model, self.settings.model["name"], reporter):
+            if not is_stored:
+                raise UserError(fault)
+            reporter.warn(fault)
 
     def restate_stages(self) -> None:
         """Bring `settings` up to date with the stages' own."""

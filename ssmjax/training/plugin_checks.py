@@ -1,8 +1,9 @@
-"""A quick `ssmjax check` of each plug-in that training meets for the first time."""
+"""What would make a model's results mislead. Each new plug-in gets a quick `ssmjax check`."""
 
 import dataclasses
 import hashlib
 import json
+from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
@@ -18,8 +19,13 @@ from ssmjax.reporting import Reporter
 from ssmjax.settings import plugins
 
 
-def check_plugins(model: LanguageModel, model_name: str, reporter: Reporter) -> None:
-    """A model that misreads padding or resets trains without complaint, and only then decodes wrongly."""
+def faults(model: LanguageModel, model_name: str, reporter: Reporter) -> Iterator[str]:
+    """A model that reads ahead, or misreads padding or resets, trains well and only then decodes wrongly."""
+    if isinstance(model, Stack) and (unused := model.mixers[model.depth :]):
+        yield (
+            f"model.depth is {model.depth}, so no block has the mixer {unused[0]}. "
+            f"Add --set model.depth={len(model.mixers)}."
+        )
     for name in dict.fromkeys([model_name, *(model.block_mixers() if isinstance(model, Stack) else ())]):
         if (reference := plugins.Reference.parse(name)) is None:
             continue
@@ -40,7 +46,7 @@ def check_plugins(model: LanguageModel, model_name: str, reporter: Reporter) -> 
                 write_atomically(record, json.dumps({"problems": problems}).encode())
         if problems:
             more = f"It has {len(problems) - 1} more faults. " if problems[1:] else ""
-            reporter.warn(f"{name} breaks the contract. {problems[0]} {more}`ssmjax check {name}` tells more.")
+            yield f"{name} breaks the contract. {problems[0]} {more}`ssmjax check {name}` tells more."
 
 
 def _problems(model: LanguageModel, name: str, whole: bool) -> list[str]:

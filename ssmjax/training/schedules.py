@@ -3,6 +3,7 @@
 import dataclasses
 import math
 
+from ssmjax.errors import UserError
 from ssmjax.settings.schema import ScheduleSettings, StageSettings
 
 _RAMP = 0.05  # the least share of a new plan's remaining steps over which the rate moves to it
@@ -46,6 +47,15 @@ def decay_factor(stage: StageSettings, step: int, steps_an_epoch: float = math.i
     """
     steps = min(planned_steps(stage.schedule, step, stage.steps), 2 * steps_an_epoch)
     return min(1, (stage.optimizer.decay_steps or steps) / steps)
+
+
+def in_steps(stage: StageSettings, steps_an_epoch: float) -> StageSettings:
+    """With the steps that its `epochs` come to, as a run stores it. A small data set gets a short warm-up."""
+    if not math.isfinite(length := (stage.epochs or 0) * steps_an_epoch):
+        raise UserError(f"The data of stage {stage.name} never comes round again, so it has no epochs. Give --steps.")
+    steps = max(1, math.ceil(length))
+    schedule = dataclasses.replace(stage.schedule, warmup_steps=min(stage.schedule.warmup_steps, steps // 5))
+    return dataclasses.replace(stage, steps=steps, epochs=None, schedule=schedule)
 
 
 def planned_steps(schedule: ScheduleSettings, step: int, steps: int) -> int:

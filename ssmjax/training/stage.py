@@ -24,7 +24,7 @@ from ssmjax.objectives.language import NextToken
 from ssmjax.objectives.registry import build_objective
 from ssmjax.settings.schema import OptimizerSettings, Settings, StageSettings
 from ssmjax.training.optimizers import Rates, build_optimizer, initial_state, is_decoupled, peak_rate, without_rates
-from ssmjax.training.schedules import decay_factor, learning_rate_factor
+from ssmjax.training.schedules import decay_factor, in_steps, learning_rate_factor
 from ssmjax.training.sparse import on_used_rows
 from ssmjax.training.step import RepeatedInput, Step, StepInput, TrainState, build_step, repeat
 
@@ -88,6 +88,8 @@ class Stage:
         # Seeded by the stage's name, so that it sees the same batches when it runs alone.
         self._entropy = [run.seed, zlib.crc32(settings.name.encode())]
         self.feed = objective.feed(settings, model, data, [*self._entropy, 0])
+        if settings.epochs:
+            self.settings = in_steps(self.settings, self.feed.steps_an_epoch)
         self.placement = Placement(settings.batch_size, run.sharding)
         self.micro_batch = settings.batch_size  # lowered where that does not fit the device
         self.learning_rate = peak_rate(settings.optimizer)

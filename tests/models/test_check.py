@@ -202,17 +202,17 @@ def test_a_wrong_name_is_the_users_mistake(file, cli):
 
 
 @pytest.mark.slow
-def test_training_checks_new_code_once_and_warns_every_time(file, cli, corpus, tmp_path, monkeypatch):
+def test_training_checks_new_code_once_and_refuses_it_every_time(file, cli, corpus, tmp_path, monkeypatch):
     checked, real = [], plugin_checks.check_model
     monkeypatch.setattr(plugin_checks, "check_model", lambda *a, **k: checked.append(a[1]) or real(*a, **k))
     settings = SMALL_SSM | {"steps": 1, "model.mixers": f"{file}:Average", "model.mixer_options.fault": "lengths"}
 
-    def train(out):
-        return cli("train", "ssm-tiny", "--data", corpus, "--out", tmp_path / out, *flags(settings)).err
+    def train(out, status=2):
+        return cli("train", "ssm-tiny", "--data", corpus, "--out", tmp_path / out, *flags(settings), status=status).err
 
     assert "breaks the contract. Padding" in train("first")
     assert "breaks the contract. Padding" in train("second")
     assert len(checked) == 1
     file.write_text(PLUGINS.replace("marks[fault] = None", "pass"))
-    assert "breaks the contract" not in train("mended")
+    assert "breaks the contract" not in train("mended", status=0)
     assert len(checked) == 2

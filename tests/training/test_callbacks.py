@@ -79,6 +79,6 @@ def test_what_a_callback_keeps_is_as_old_as_the_checkpoint_that_resumes(corpus, 
     assert seen[9] == whole and whole[0] == 45
 
 
-def test_a_mixer_that_no_block_has_is_named(corpus, tmp_path, caplog):
-    train(corpus, tmp_path, **{"model.mixers": "exclusive,attention", "steps": 1})
-    assert "no block has the mixer attention" in caplog.text
+def test_a_mixer_that_no_block_has_is_refused(corpus, tmp_path):
+    with pytest.raises(ssmjax.UserError, match=r"no block has the mixer attention.*model.depth=2"):
+        train(corpus, tmp_path, **{"model.mixers": "exclusive,attention", "steps": 1})

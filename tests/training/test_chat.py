@@ -88,7 +88,8 @@ def test_the_command(cli, chat_run, monkeypatch):
 def test_a_full_context_forgets_the_oldest_turns(cli, corpus, chats, tmp_path, monkeypatch):
     source = ssmjax.new_model("gpt-tiny", data=corpus, settings=SMALL_GPT)
     assert "train chat" in cli("chat", source.save(tmp_path / "plain"), status=2).err
-    run = ssmjax.train("chat", data=chats, out=tmp_path / "run", init_from=source, settings={"steps": 1}).run
+    settings = {"steps": 1, "objective.context_tokens": 16}
+    run = ssmjax.train("chat", data=chats, out=tmp_path / "run", init_from=source, settings=settings).run
     monkeypatch.setattr("sys.stdin", io.StringIO("say cat\nsay mat\n"))
     assert "forgets 2 messages" in cli("chat", run, "--max-tokens", 2).err
     assert len(list(ssmjax.load(run).stream_chat("a" * 12, seed=0))) <= 1  # the context has room for two tokens

@@ -1,0 +1,86 @@
+"""Defaults that follow the data and the training window, and models that are refused before any work."""
+
+import json
+
+import pytest
+
+import ssmjax
+from ssmjax import UserError
+from tests.support import SMALL, SMALL_GPT, SMALL_SSM
+
+PEEK = """
+import flax.linen as nn
+import jax.numpy as jnp
+
+
+class Peek(nn.Module):
+    def initial_state(self, batch_size):
+        return jnp.zeros((batch_size, 1))
+
+    def __call__(self, x, state, segments):
+        return jnp.roll(x, -1, axis=1), state
+"""
+STACK = SMALL | {"model.depth": 1, "model.width": 16, "steps": 1}
+
+
+def talks(path, replies):
+    records = [{"instruction": f"say {number}", "output": it} for number, it in enumerate(replies)]
+    path.write_text("\n".join(map(json.dumps, records)))
+    return path
+
+
+def tune(source, data, out, **settings):
+    settings |= {"data.validation_fraction": 0, "precision": "fp32"}
+    return ssmjax.train("chat", data=data, out=out, init_from=source, settings=settings).run
+
+
+@pytest.mark.slow
+def test_a_mixer_that_reads_ahead_is_refused_by_train_and_sweep(corpus, tmp_path):
+    (tmp_path / "peek.py").write_text(PEEK)
+    name = f"{tmp_path / 'peek.py'}:Peek"
+    with pytest.raises(UserError, match="sees the future"):
+        ssmjax.train("ssm-tiny", data=corpus, out=tmp_path / "run", settings=SMALL_SSM | {"model.mixers": name})
+    with pytest.raises(UserError, match="sees the future"):
+        vary = {"model.mixers": ["linear", name]}
+        ssmjax.sweep("ssm-tiny", data=corpus, out=tmp_path / "sweep", settings=SMALL_SSM, vary=vary)
+    assert not list(tmp_path.rglob("run.json"))
+
+
+@pytest.mark.parametrize(
+    ("recipe", "settings", "context"),
+    [
+        ("transformer-small", {key: it for key, it in STACK.items() if key != "seq_len"}, 256),
+        ("transformer-small", STACK, 16),
+        ("transformer-small", STACK | {"model.context": 40}, 40),
+        ("ssm-tiny", SMALL_SSM | {"model.mixers": "attention", "steps": 1}, 16),
+        ("gpt-nano", STACK, 16),
+    ],
+)
+@pytest.mark.slow
+def test_the_context_is_the_trained_window_unless_it_is_given(recipe, settings, context, corpus, tmp_path):
+    for _ in range(2):  # the same command finds the run again
+        run = ssmjax.train(recipe, data=corpus, out=tmp_path / "run", settings=settings).run
+    assert ssmjax.load(run).model.context_limit() == context
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("count", "settings", "steps"), [(16, {}, 4), (44, {}, 11), (16, {"steps": 7}, 7)])
+def test_chat_makes_two_passes_unless_steps_are_given(count, settings, steps, corpus, tmp_path):
+    source = ssmjax.new_model("ssm-tiny", data=corpus, settings=SMALL_SSM)
+    data = talks(tmp_path / "talks.jsonl", ["yes"] * count)
+    for _ in range(2):
+        run = tune(source, data, tmp_path / "run", **settings)
+    assert [line["step"] for line in ssmjax.read_metrics(run)] == list(range(1, steps + 1))
+
+
+@pytest.mark.slow
+def test_a_long_reply_is_learned_whole_or_refused(corpus, tmp_path):
+    data = talks(tmp_path / "talks.jsonl", ["a" * 1500] + ["yes"] * 7)
+    unlimited = ssmjax.new_model("ssm-tiny", data=corpus, settings=SMALL_SSM)
+    (line,) = ssmjax.read_metrics(tune(unlimited, data, tmp_path / "whole", steps=1))
+    assert (line["reply_tokens"], line["shortened"]) == (1501 + 7 * 4, 0)
+    limited = ssmjax.new_model("gpt-tiny", data=corpus, settings=SMALL_GPT)
+    with pytest.raises(UserError, match=r"1 of the conversations .* context of 16 .*model.context=1507"):
+        tune(limited, data, tmp_path / "refused", steps=1)
+    (line,) = ssmjax.read_metrics(tune(limited, data, tmp_path / "grown", steps=1, **{"model.context": 1507}))
+    assert line["reply_tokens"] == 1501 + 7 * 4
