@@ -6,13 +6,13 @@ import platform
 import re
 import signal
 import subprocess
-import sys
 from collections.abc import Mapping
 from typing import Any
 
 from ssmjax.api import doctor_advice as advice
 from ssmjax.errors import UserError
 from ssmjax.hardware import machine, selection
+from ssmjax.hardware.children import python_command
 from ssmjax.reporting import Reporter
 
 _PACKAGES = re.compile(
@@ -89,7 +89,7 @@ def rejected_flags(flags: list[str]) -> list[str]:
 
 
 def _child(program: str, arguments: list[str], variables: Mapping[str, str]) -> subprocess.CompletedProcess[bytes]:
-    command = [sys.executable, "-c", program, *arguments]
+    command = python_command(program, *arguments)
     try:
         return subprocess.run(command, env={**os.environ, **variables}, capture_output=True, timeout=_SECONDS_ALLOWED)
     except subprocess.TimeoutExpired as late:

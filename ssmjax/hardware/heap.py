@@ -13,6 +13,7 @@ from functools import cache
 from typing import Any, TypeVar
 
 from ssmjax.errors import RunError, UserError
+from ssmjax.hardware.children import python_command
 
 _TRIM_THRESHOLD, _MMAP_MAX, _ARENA_MAX = -1, -4, -8  # glibc's numbers for mallopt's settings
 _LEAST_CHARACTERS = 1 << 19  # less is done before a process has started. Each text counts for 64 more
@@ -44,12 +45,9 @@ def untuned(function: Callable[[list[str]], T]) -> Iterator[Callable[[list[str]]
 
     @cache
     def child_of(thread: int) -> Any:
-        variables = os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
-        command = [sys.executable, "-P", "-c", f"from {__name__} import serve; serve()"]
+        command = python_command(f"from {__name__} import serve; serve()")
         # In a session of its own, so that a Ctrl-C is this process's to answer.
-        process = subprocess.Popen(
-            command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=variables, start_new_session=True
-        )
+        process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, start_new_session=True)
         stack.callback(process.communicate)
         stack.callback(process.kill)
         _send(function, process.stdin)

@@ -70,7 +70,8 @@ def _under_wsl() -> list[str]:
 def _targets_by_rocminfo() -> list[int] | None:
     """None if it cannot be asked."""
     folders = [str(rocm_folder() / "bin"), str(Path(sys.executable).parent), *os.get_exec_path()]
-    program = shutil.which("rocminfo", path=os.pathsep.join(folders))
+    # An empty entry of PATH is the current folder.
+    program = shutil.which("rocminfo", path=os.pathsep.join(filter(os.path.isabs, folders)))
     if program is None or (listing := _listing(program)) is None:
         return None
     names = re.findall(r"^\s*Name:\s+gfx(\d+)([\da-f])([\da-f])\s*$", listing, re.MULTILINE)

@@ -1,3 +1,4 @@
+import importlib.util
 import os
 import signal
 
@@ -28,6 +29,19 @@ def test_long_texts_go_to_one_other_process_which_ends_with_the_block():
         assert call(["a longer text"]) == other != os.getpid()
     with pytest.raises(ProcessLookupError):
         os.kill(other, 0)
+
+
+def has_a_stranger(texts):
+    return importlib.util.find_spec("stranger") is not None
+
+
+def test_the_other_process_finds_nothing_new_in_the_current_folder(tmp_path, monkeypatch):
+    (tmp_path / "stranger.py").touch()
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.syspath_prepend("")  # as in a notebook
+    with heap.untuned(has_a_stranger) as call:
+        assert call(["short"])
+        assert not call(["a longer text"])
 
 
 def test_a_process_that_is_killed_gives_a_message():

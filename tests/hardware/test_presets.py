@@ -285,6 +285,25 @@ def test_doctor_warns_of_what_a_short_check_would_survive(cli, machine, monkeypa
     assert [cause in line for line in warnings] == ([True] if cause else [])
 
 
+@pytest.mark.parametrize("search_path", ["", ":"])
+def test_doctor_runs_nothing_from_the_current_folder(monkeypatch, tmp_path, search_path):
+    for name in ("numpy", "json", "sitecustomize"):
+        (tmp_path / f"{name}.py").write_text("open('ran', 'w').close()")
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("PYTHONPATH", search_path)
+    monkeypatch.setattr(doctor, "rejected_flags", lambda flags: [])
+    monkeypatch.setattr(doctor, "_CHILD", "import json, numpy, ssmjax")
+    assert doctor.doctor("cpu")["problems"] == []
+    assert not (tmp_path / "ran").exists()
+
+
+def test_no_rocminfo_is_taken_from_the_current_folder(machine, monkeypatch, tmp_path):
+    machine({"dev/dxg": "", "rocminfo": rocminfo("gfx1102")["opt/rocm/bin/rocminfo"]}, {})
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("PATH", ".")
+    assert files_of_the_machine.accelerators() == []
+
+
 def test_doctor_warns_of_a_folder_on_drive(machine, monkeypatch, tmp_path):
     machine({"content/drive/MyDrive/book.txt": ""})
     assert not list(doctor_advice.hazards("cpu", {}))
