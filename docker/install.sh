@@ -7,10 +7,10 @@ export PIP_NO_CACHE_DIR=1 PIP_BREAK_SYSTEM_PACKAGES=1 PIP_ROOT_USER_ACTION=ignor
 pins=$(mktemp)
 trap 'rm "$pins"' EXIT
 # The base's JAX was built for its drivers. Unpinned, pip replaces it to suit the newest Flax.
-python3 -m pip list --format=freeze | sed -nE '/^jax(lib|[-_](cuda|rocm).*)?==/p' >"$pins"
+python3 -P -m pip list --format=freeze | sed -nE '/^jax(lib|[-_](cuda|rocm).*)?==/p' >"$pins"
 if [[ -s $pins ]]; then
-  python3 -m pip install --constraint "$pins" ".[accept,triton]"
+  python3 -P -m pip install --constraint "$pins" ".[accept,triton]"
 else
-  python3 -m pip install --constraint constraints.txt ".[$1,accept]"
+  python3 -P -m pip install --constraint constraints.txt ".[$1,accept]"
 fi
 ssmjax recipes

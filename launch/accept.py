@@ -154,6 +154,7 @@ def print_times(times: dict[str, dict[str, float]]) -> None:
 
 def main(arguments: list[str]) -> int:
     parser = argparse.ArgumentParser("launch/accept.sh", description=__doc__.partition(" Start")[0])
+    parser.allow_abbrev = False  # launch/docker.sh knows --out by its whole name
     parser.add_argument("--device", help="a preset (default: SSMJAX_DEVICE, or auto)")
     parser.add_argument("--short", action="store_true", help="tiny models and few tests, for a CPU")
     parser.add_argument("--only", action="append", metavar="PART", help="a part or a kind, such as speed; repeatable")

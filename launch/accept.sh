@@ -7,7 +7,7 @@ has_jax='import importlib.util, sys; sys.exit(not all(map(importlib.util.find_sp
 candidates=(python3 "$root"/.venv{-cuda,-rocm10,-rocm714,-rocm,-tpu,}/bin/python)
 [[ -z ${PYTHON:-} ]] || candidates=("$PYTHON")
 for python in "${candidates[@]}"; do
-  if "$python" -c "$has_jax" 2>/dev/null; then
+  if "$python" -P -c "$has_jax" 2>/dev/null; then
     PYTHONPATH=$root${PYTHONPATH:+:$PYTHONPATH} exec "$python" "$root/launch/accept.py" "$@"
   fi
 done

@@ -15,6 +15,31 @@ if [[ ${2:-} == accept ]]; then
   entry=(--entrypoint launch/accept.sh)
   set -- "$1" "${@:3}"
 fi
+
+# Only this folder is mounted, under this name. What is written elsewhere is deleted with the container.
+require_inside() {
+  local path=$2 real
+  [[ $path == /* ]] || path=$PWD/$path
+  real=$(pwd -P)
+  # A ~ that the shell has left alone would be the container's home.
+  if [[ $2 == \~* || $(realpath -ms "$path")/ != "${PWD%/}"/* || $(realpath -m "$path")/ != "${real%/}"/* ]]; then
+    echo "error: $2 is outside $PWD, the only folder that the container shares, so it would be lost." \
+      "Give $1 a path in this folder, or run this from a folder that holds both." >&2
+    exit 2
+  fi
+}
+previous=
+has_out=false
+for word; do
+  [[ $word != --*=* ]] || { previous=${word%%=*} && word=${word#*=}; }
+  case $previous in
+    --out | --trace | --csv | --plot) require_inside "$previous" "$word" ;;
+  esac
+  [[ $previous != --out ]] || has_out=true
+  previous=$word
+done
+[[ ${2:-} != train || $has_out == true ]] || require_inside --out runs # the default, which may be a link
+
 SSMJAX_UID=$(id -u)
 SSMJAX_GID=$(id -g)
 # By number, because the group that owns the card has another one in the image, or none.

@@ -20,7 +20,7 @@ use_environment() {
       echo "error: ssmjax${extras:+[$extras]} needs Python 3.$least or newer. Set PYTHON to one." >&2
       return 2
     fi
-    "$python" -m venv "$folder"
+    "$python" -P -m venv "$folder"
   fi
   if [[ $(cat "$stamp" 2>/dev/null) != "$wanted" ]]; then
     echo "Installing into $folder ..." >&2
@@ -30,7 +30,7 @@ use_environment() {
       pins=$folder/constraints.txt
       pins_without_jax >"$pins"
     fi
-    "$folder/bin/python" -m pip install --quiet --constraint "$pins" --editable "$root${extras:+[$extras]}" >&2
+    "$folder/bin/python" -P -m pip install --quiet --constraint "$pins" --editable "$root${extras:+[$extras]}" >&2
     echo "$wanted" >"$stamp"
   fi
   export PATH="$folder/bin:$PATH"
@@ -40,9 +40,9 @@ use_environment() {
 rocm_extra() {
   local folder=${ROCM_PATH:-/opt/rocm} major minor
   if [[ ! $(cat "$folder/.info/version" 2>/dev/null) =~ ^([0-9]+)\.([0-9]+) ]]; then
-    echo "warning: $folder has no .info/version, so ROCm 7 is assumed. Set ROCM_PATH to where ROCm is installed." >&2
-    echo rocm
-    return
+    echo "error: $folder has no .info/version, so the plugin that fits is unknown." \
+      "Set ROCM_PATH to where ROCm is installed, or use launch/docker.sh rocm." >&2
+    return 2
   fi
   major=${BASH_REMATCH[1]}
   minor=${BASH_REMATCH[2]}

@@ -8,15 +8,17 @@ import tomllib
 from pathlib import Path
 
 import pytest
+import typer
 import yaml
 
+from ssmjax.cli.main import app
 from ssmjax.hardware.machine import extra_for
 
 ROOT = Path(__file__).parents[2]
 BODIES = {
     "pip": "",
     "python": "",
-    "python3": '[[ $3 != list ]] || printf "%s\\n" $INSTALLED',
+    "python3": '[[ $4 != list ]] || printf "%s\\n" $INSTALLED',
     "docker": 'echo "$SSMJAX_UID:$SSMJAX_GID $SSMJAX_FOLDER"',
     "ssmjax": 'echo "$SSMJAX_DEVICE"; exit "${STATUS:-0}"',
     "scontrol": "",
@@ -66,6 +68,7 @@ def machine(tmp_path):
     ("script", "device", "extra"), [("rx7600", "rx7600", "rocm"), ("a100", "a100", "cuda"), ("tpu-vm", "tpu", "tpu")]
 )
 def test_a_device_script_installs_its_extra_once_and_selects_its_preset(machine, script, device, extra):
+    machine.has_rocm("7.2.0")
     assert machine.run(f"launch/{script}.sh") == device
     machine.run(f"launch/{script}.sh", "train", "--data", "my book.txt", STATUS="143", status=143)
     assert machine.calls("ssmjax") == ["doctor", "train|--data|my book.txt"]
@@ -97,9 +100,24 @@ def test_a_rocm_that_no_plugin_fits_is_refused_before_installing(machine, versio
     assert not any(map(machine.calls, BODIES))
 
 
-def test_a_rocm_of_unknown_version_gets_a_warning(machine):
-    machine.run("launch/rx7600.sh")
-    assert "ROCm 7 is assumed. Set ROCM_PATH" in machine.errors
+def test_a_rocm_of_unknown_version_is_refused_before_installing(machine):
+    machine.run("launch/rx7600.sh", status=2)
+    assert "Set ROCM_PATH" in machine.errors
+    assert not any(map(machine.calls, BODIES))
+
+
+def test_no_script_imports_from_the_current_folder(machine):
+    for name in ("venv", "pip", "jax", "flax"):
+        (machine.folder / f"{name}.py").write_text("open('ran', 'w').close()")
+    # Without site-packages, it has a JAX only if it looks in the current folder. Its --help makes no environment.
+    (machine.folder / "bin/bare").write_text(f'#!/bin/sh\nexec "{sys.executable}" -S "$@" --help')
+    (machine.folder / "bin/bare").chmod(0o755)
+    machine.run("launch/accept.sh", PYTHON="bare", status=2)
+    machine.run("launch/local.sh", PYTHON="bare", SSMJAX_VENV=machine.folder / "new", status=127)
+    assert not (machine.folder / "ran").exists()
+    machine.run("launch/local.sh")
+    machine.run("docker/install.sh", "cuda")
+    assert {call[:9] for call in machine.calls("python") + machine.calls("python3")} == {"-P|-m|pip"}
 
 
 def test_rocm_10_is_refused_on_a_python_that_its_jax_does_not_support(machine):
@@ -161,6 +179,41 @@ def test_a_container_runs_as_the_caller_in_the_callers_folder(machine):
     assert Path(run.split("|")[2]).samefile(ROOT / "docker/compose.yaml")
     assert build.endswith("|build|rocm")
     assert run.endswith("|run|--rm|rocm|eval|my run")
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        "train --out /tmp/elsewhere",
+        "train --out=../run",
+        "train --out=~/run",
+        "train --out runs/book",
+        "train",
+        "export run --out {here}-beside",
+        "accept --out ../report.json",
+    ],
+)
+def test_an_output_that_would_vanish_with_the_container_is_refused(machine, command):
+    (machine.folder / "launch").symlink_to(ROOT / "launch")
+    (machine.folder / "runs").symlink_to(machine.folder.parent)
+    machine.run("launch/docker.sh", "cuda", *command.format(here=machine.folder).split(), status=2)
+    assert f"is outside {machine.folder}" in machine.errors
+    assert not machine.calls("docker")
+
+
+def test_every_option_that_names_an_output_is_checked(machine):
+    def path_options(command):
+        found = {it.opts[0] for it in command.params if it.metavar in ("PATH", "FILE", "DIR", "FOLDER", "RUN")}
+        return found.union(*map(path_options, getattr(command, "commands", {}).values()))
+
+    inputs = {"--data", "--val-data", "--init-from", "--task", "--manifold", "--base", "--latent", "--adapter"}
+    outputs = {it for it in path_options(typer.main.get_command(app)) if it.startswith("--")} - inputs
+    assert "--out" in outputs
+    for option in outputs:
+        machine.run("launch/docker.sh", "cuda", "compare", option, "../outside", status=2)
+        for inside in ("new/my file", f"{machine.folder}/a/../b"):
+            machine.run("launch/docker.sh", "cuda", "compare", f"{option}={inside}")
+            assert machine.calls("docker")[-1].endswith(f"|compare|{option}={inside}")
 
 
 def test_a_container_runs_the_acceptance_test_of_the_clone_that_it_sees(machine):
