@@ -7,9 +7,12 @@ from pathlib import Path
 
 from ssmjax.api.load import Source, load
 from ssmjax.convert import exported, gguf, hf, nx
+from ssmjax.convert.privacy import restrict
 from ssmjax.errors import UserError, unknown
 from ssmjax.files import local_path
+from ssmjax.models.registry import MODELS
 from ssmjax.reporting import Reporter
+from ssmjax.settings import plugins
 
 # Each takes a model, an empty folder (for gguf, a file's path) and a reporter.
 _WRITERS = {"safetensors": exported.write, "hf": hf.write, "gguf": gguf.write, "nx": nx.write}
@@ -30,13 +33,23 @@ def export(
     if path.exists() and (not path.is_dir() or any(path.iterdir())):
         raise UserError(f"{out} exists and is not empty, so it is left alone. Choose another --out.")
     trained = load(run, checkpoint=checkpoint, reporter=reporter)
+    # Its class is what the weights are run with, and an export records only the name.
+    if type(trained.model) is not plugins.resolve("model", name := trained.settings.model["name"], MODELS):
+        raise UserError(
+            f"This model's class, {type(trained.model).__name__}, is not the {name} that its settings name. "
+            "Make it with ssmjax.new_model, naming that class as model.name, and give it the weights with with_params."
+        )
+    sources = [trained.path] if trained.path else []
     path.absolute().parent.mkdir(parents=True, exist_ok=True)
     # Written beside its place first, so that a refusal or a full disk leaves nothing that looks whole.
     with tempfile.TemporaryDirectory(dir=path.absolute().parent) as partial:
-        written = Path(partial, path.name) if one_file else Path(partial)
+        written = Path(partial, "export")
+        if not one_file:
+            written.mkdir()
         _WRITERS[format](trained, written, reporter)
+        restrict(written, sources)
         if one_file:
             path.touch(exist_ok=False)  # it fails if a file has appeared meanwhile
             return [written.replace(path)]
-        path.mkdir(exist_ok=True)
+        path.mkdir(written.stat().st_mode, exist_ok=True)
         return [Path(shutil.move(file, path)) for file in sorted(written.iterdir())]

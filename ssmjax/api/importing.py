@@ -1,12 +1,13 @@
 """The `import_` functions: a run made of another program's files."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, get_args, get_type_hints
 
 from ssmjax.convert import exported, flat, hf, nx, pytorch
 from ssmjax.convert.checks import claimed_model, imported
+from ssmjax.convert.privacy import restrict
 from ssmjax.data.tokenizers import Tokenizer, named_tokenizer
 from ssmjax.errors import UserError, unknown
 from ssmjax.formats.tensors import find_weights, read_config
@@ -41,7 +42,8 @@ def import_nx(
         raise UserError(f"The tokenizer {name} has {chosen.vocabulary_size} tokens, but {manifold} only {size}.")
     settings = Settings({"name": "dlm", **found.sizes}, data=DataSettings(tokenizer=name), precision="fp32")
     model = claimed_model(settings.model, base)
-    return TrainedModel(model, found.params, chosen, settings, Progress(part_steps=found.steps)).save(out)
+    trained = TrainedModel(model, found.params, chosen, settings, Progress(part_steps=found.steps))
+    return _save(trained, out, filter(None, files.values()))
 
 
 def import_safetensors(
@@ -50,16 +52,18 @@ def import_safetensors(
     out: str | Path,
     norm: str | None = None,
     activation: str | None = None,
+    norm_epsilon: float | None = None,
     tokenizer: str | None = None,
     reporter: Reporter | None = None,
 ) -> Path:
     """Make a run of an export, or of a PyTorch trainer's GPT: a file or its folder, with a JSON sidecar.
 
-    `norm` and `activation` say what another trainer's sidecar leaves out. A warning names what is assumed.
+    `norm`, `activation` and `norm_epsilon` must say what another trainer's sidecar leaves out.
     """
-    chosen = {name: value for name, value in {"norm": norm, "activation": activation}.items() if value is not None}
+    options = {"norm": norm, "activation": activation, "norm_epsilon": norm_epsilon}
+    chosen = {name: value for name, value in options.items() if value is not None}
     for name, value in chosen.items():
-        if value not in (choices := get_args(get_type_hints(GPT)[name])):
+        if name != "norm_epsilon" and value not in (choices := get_args(get_type_hints(GPT)[name])):
             raise unknown(f"--{name}", value, choices)
     given, reporter = _prepare(out, tokenizer), reporter or Reporter()
     file = find_weights(Path(source).expanduser())
@@ -67,23 +71,24 @@ def import_safetensors(
     if exported.VERSION_KEY in read_config(sidecar):
         found = exported.read(file, sidecar)
         if wrong := [name for name, value in chosen.items() if found.settings.model.get(name) != value]:
-            raise UserError(f"{sidecar} describes its model in full, and --{wrong[0]} disagrees. Leave that out.")
+            option = wrong[0].replace("_", "-")
+            raise UserError(f"{sidecar} describes its model in full, and --{option} disagrees. Leave that out.")
         # Without its stages, which belong to a run that is not here.
         bare = imported(found.settings.model["name"], found.model, found.params, given or found.tokenizer)
         found = dataclasses.replace(bare, progress=found.progress)
     else:
         found = pytorch.read(file, sidecar, chosen, given, reporter)
     if found.progress.part_steps and pytorch.is_another_steps(sidecar, file):
-        reporter.warn(f"Ignored the global_step of {sidecar.name}, whose number is not that of {file.name}.")
+        reporter.note(f"Ignored the global_step of {sidecar.name}, whose number is not that of {file.name}.")
         found = dataclasses.replace(found, progress=Progress(window=found.progress.window))
-    return found.save(out)
+    return _save(found, out, [file, sidecar])
 
 
 def import_hf(
     source: str | Path, *, out: str | Path, tokenizer: str | None = None, reporter: Reporter | None = None
 ) -> Path:
     """Make a run of a GPT-2, Llama, Mistral or Mamba-2: a folder that transformers saved, or a name on the hub."""
-    return hf.read(source, _prepare(out, tokenizer), reporter or Reporter()).save(out)
+    return _save(hf.read(source, _prepare(out, tokenizer), reporter or Reporter()), out, [source])
 
 
 def import_flat(
@@ -97,7 +102,17 @@ def import_flat(
 ) -> Path:
     """Make a run of a headerless float32 file that holds the recipe's GPT. `settings` takes `model.` keys."""
     given = _prepare(out, tokenizer)
-    return flat.read(Path(source).expanduser(), recipe, settings or {}, given, reporter or Reporter()).save(out)
+    found = flat.read(Path(source).expanduser(), recipe, settings or {}, given, reporter or Reporter())
+    return _save(found, out, [source])
+
+
+def _save(found: TrainedModel, out: str | Path, sources: Iterable[str | Path]) -> Path:
+    folder = RunFolder(out).path
+    paths = [Path(source).expanduser() for source in sources]
+    folder.mkdir(parents=True, exist_ok=True)
+    restrict(folder, paths)  # first, so that nobody can open a file while it is written
+    restrict(found.save(out), paths)
+    return folder
 
 
 def _prepare(out: str | Path, tokenizer: str | None) -> Tokenizer | None:

@@ -2,13 +2,16 @@
 
 import html
 import os
+import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
+from ssmjax.convert.privacy import restrict, without_folders
 from ssmjax.dashboard.outline import EXPORT
 from ssmjax.dashboard.reports import whole_page
 from ssmjax.dashboard.run_view import RunView
-from ssmjax.dashboard.safe_files import own_file, replace_file
+from ssmjax.dashboard.safe_files import own_file, read_object
+from ssmjax.data.tokenizers.base import DESCRIPTION_FILE
 from ssmjax.errors import UserError
 from ssmjax.files import local_path
 from ssmjax.runs.manifest import Manifest
@@ -34,9 +37,15 @@ def report(run: str | Path, *, out: str | Path | None = None) -> Report:
     if path.suffix.lower() not in (".html", ".htm") or os.path.isdir(path):
         raise UserError(f"{path} is not an HTML file's name. Give --out one that ends in .html.")
     try:
-        page = whole_page(RunView(folder).contents())
+        tokenizer = read_object(folder, f"tokenizer/{DESCRIPTION_FILE}") or read_object(folder, DESCRIPTION_FILE)
+        page = whole_page(without_folders(RunView(folder).contents(), tokenizer.get("name")))
         path.parent.mkdir(parents=True, exist_ok=True)
-        replace_file(path, page.encode())
+        # Where nobody else can look, until it has its permissions. A link at `path` is replaced, not written through.
+        with tempfile.TemporaryDirectory(dir=path.parent) as partial:
+            written = Path(partial, path.name)
+            written.write_bytes(page.encode())
+            restrict(written, [folder])
+            written.replace(path)
     except OSError as error:
         raise UserError(f"Cannot make {path} ({error}). Check the permissions, or choose another --out.") from error
     return Report(path)

@@ -14,7 +14,7 @@ Data = Annotated[
     Option("--data", metavar="PATH", help="A file, folder or glob of text, JSONL, CSV or tokens. Repeatable."),
 ]
 ValidationData = Annotated[
-    list[str] | None, Option("--val-data", metavar="PATH", help="Held-out data, in place of the last 10%.")
+    list[str] | None, Option("--val-data", metavar="PATH", help="Held-out data, in place of a share of --data.")
 ]
 Tokenizer = Annotated[
     str | None, Option(metavar="NAME", help="byte, ascii, char, bpe:N, ids:N, a tokenizer.json or a hub name.")

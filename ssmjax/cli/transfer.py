@@ -35,14 +35,14 @@ def import_nx(
 def import_safetensors(
     source: Annotated[str, Argument(metavar="SOURCE", help="A safetensors file with a JSON sidecar, or its folder.")],
     out: NewRun,
-    norm: Annotated[str | None, Option(metavar="pre|post", help="Where LayerNorm is. Assumed: pre.")] = None,
-    activation: Annotated[str | None, Option(metavar="gelu|gelu_tanh|relu", help="Assumed: gelu.")] = None,
+    norm: Annotated[str | None, Option(metavar="pre|post", help="Where LayerNorm is.")] = None,
+    activation: Annotated[str | None, Option(metavar="gelu|gelu_tanh|relu", help="The MLP's.")] = None,
+    norm_epsilon: Annotated[float | None, Option(metavar="NUMBER", help="LayerNorm's. PyTorch's is 1e-5.")] = None,
     tokenizer: options.Tokenizer = None,
 ) -> None:
-    """Read an export, or a PyTorch trainer's GPT."""
-    _print_import(
-        reported(ssmjax.import_safetensors, source, out=out, norm=norm, activation=activation, tokenizer=tokenizer)
-    )
+    """Read an export, or a PyTorch trainer's GPT. The options must say what its sidecar does not."""
+    chosen = {"norm": norm, "activation": activation, "norm_epsilon": norm_epsilon}
+    _print_import(reported(ssmjax.import_safetensors, source, out=out, tokenizer=tokenizer, **chosen))
 
 
 @importers.command("hf")

@@ -1,6 +1,7 @@
 """Our safetensors export: the weights of any model, a JSON sidecar, the tokenizer and the user's own code."""
 
 import dataclasses
+import json
 import math
 from datetime import UTC, datetime
 from pathlib import Path
@@ -10,7 +11,7 @@ from ssmjax import arrays
 from ssmjax.convert import vocabulary
 from ssmjax.convert.checks import checked_tensors, claimed_model, require
 from ssmjax.convert.naming import PYTORCH, unwrap
-from ssmjax.convert.privacy import without_folders
+from ssmjax.convert.privacy import last_name, without_folders
 from ssmjax.data.tokenizers import load_tokenizer
 from ssmjax.errors import UserError
 from ssmjax.formats.tensors import WEIGHTS, Tensors, read_config, read_tensors, write_json, write_tensors
@@ -43,9 +44,11 @@ def write(trained: TrainedModel, folder: Path, reporter: Reporter) -> None:
     model, tokenizer, progress = trained.model, trained.tokenizer, trained.progress
     settings = dataclasses.asdict(trained.settings) | {"model": model_settings(trained.settings, model)}
     del settings["samples"]  # their prompts may quote private text
+    del settings["serve"]  # its address is this machine's
     code.copy_into(folder, settings)
     settings = code.as_stored(settings)
     config, tensors = settings.pop("model"), arrays.flatten(trained.params)
+    _check_portable(config)
     if is_plain_gpt(model):
         theirs = {ours: name for name, ours in SIZES.items()}
         config = {theirs.get(name, name): value for name, value in config.items()}
@@ -57,22 +60,34 @@ def write(trained: TrainedModel, folder: Path, reporter: Reporter) -> None:
     progress = dataclasses.replace(progress, stages=totals, metrics_lines=0, sample_lines=0, window=trained.window)
     steps = sum(stage["steps"] for stage in totals.values()) or max(progress.part_steps.values(), default=0)
     reference = {key: getattr(tokenizer, key) for key in ("name", "vocabulary_size", "end_of_text", "fingerprint")}
+    reference["name"] = last_name(tokenizer.name, tokenizer.name)
+    provenance = {**trained.origin, "progress": dataclasses.asdict(progress)}
     sidecar = {
         "format": "safetensors",
         VERSION_KEY: FORMAT_VERSION,
         "exported_at": datetime.now(UTC).isoformat(timespec="seconds"),
         "global_step": steps,
         "model_config": config,
-        "checkpoint_config": settings,
+        "checkpoint_config": without_folders(settings, tokenizer.name),
         "num_parameters": arrays.count(trained.params),
         "num_tensors": len(tensors),
         "tensor_names": list(tensors),
-        "provenance": {**trained.origin, "progress": dataclasses.asdict(progress)},
+        "provenance": without_folders(provenance, tokenizer.name),
         "tokenizer_reference": reference,
     }
     write_tensors(folder / WEIGHTS, tensors)
     vocabulary.save(tokenizer, folder)
-    write_json(folder / SIDECAR, without_folders(sidecar, tokenizer.name))
+    write_json(folder / SIDECAR, sidecar)
+
+
+def _check_portable(config: dict[str, Any]) -> None:
+    """With the path, an export would show this machine's folders. Without it, it would be another model."""
+    for name, value in config.items():
+        if json.dumps(without_folders(value, None)) != json.dumps(value):
+            raise UserError(
+                f"model.{name} holds a path on this machine ({value}), and an export cannot carry that file. "
+                "Keep its content in the model's weights or code, or give only the file's name."
+            )
 
 
 def read(file: Path, sidecar: Path) -> TrainedModel:

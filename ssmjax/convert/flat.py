@@ -33,6 +33,10 @@ def read(
     settings = recipes.load_recipe(recipes.read_recipe(source), changes)
     if settings.model.get("name") != "gpt":
         raise UserError(f"A flat file holds a GPT, which {recipe} is not. Choose another --recipe.")
+    if "model.width" in changes and "model.heads" not in changes:
+        raise UserError(
+            f"model.width is not left to {recipe}, and the file does not show its heads. Add --set model.heads=N."
+        )
     if "vocabulary_size" not in settings.model:
         tokenizer = tokenizer or _offline_tokenizer(settings)
         size = tokenizer.vocabulary_size if tokenizer else _learned_size(settings, recipe)

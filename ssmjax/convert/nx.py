@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from ssmjax.data.tokenizers.simple import ByteTokenizer, IdTokenizer
 from ssmjax.errors import UserError, blaming
 from ssmjax.files import write_atomically
 from ssmjax.formats import erlang, nx
@@ -184,6 +185,16 @@ def _sizes(params: dict[str, Arrays]) -> dict[str, int | str]:
 def write(trained: TrainedModel, folder: Path, reporter: Reporter) -> None:
     if not isinstance(model := trained.model, DLM):
         raise UserError("Only a DLM has the notebook's parts. Choose another --format.")
+    if type(model) is not DLM:
+        raise UserError(
+            f"The notebook would run these weights as a plain DLM, without what {type(model).__name__} changes. "
+            "Use --format safetensors, which carries the model's code."
+        )
+    if not isinstance(trained.tokenizer, ByteTokenizer | IdTokenizer):
+        raise UserError(
+            f"The notebook's files cannot hold the tokenizer {trained.tokenizer.name}, so its ids would be read as "
+            "character codes. Use --format safetensors, or train with --tokenizer ascii."
+        )
     if (model.width, model.vocabulary_size) != (512, 128):
         reporter.warn(
             f"The notebook has width 512 and 128 tokens written into it. To use these files, it needs width "

@@ -20,15 +20,21 @@ from ssmjax.models.gpt import GPT
 from ssmjax.reporting import Reporter
 from ssmjax.runs.snapshots import Progress
 
-# No tensor shows these.
-_ASSUMED = {"norm": "pre", "activation": "gelu", "norm_epsilon": 1e-5}
+# No tensor shows these, so the sidecar or one of these options must.
+_OPTIONS = {
+    "norm": "--norm pre|post",
+    "activation": "--activation gelu|gelu_tanh|relu",
+    "norm_epsilon": "--norm-epsilon NUMBER",
+}
 _SWITCHES = {
     "norm_bias": r".*(norm[12]|ln_f)\.bias",
     "linear_bias": r".*(proj|linear[12])[._]bias",
     "head_bias": r"head\.bias",
 }
-_SETTINGS = (*SIZES.values(), *_ASSUMED, *_SWITCHES, "mlp_width", "tied", "dropout")
+_SETTINGS = (*SIZES.values(), *_OPTIONS, *_SWITCHES, "mlp_width", "tied", "dropout")
 _ALIASES = SIZES | {"tie_weights": "tied", "tie_word_embeddings": "tied", "layer_norm_eps": "norm_epsilon"}
+# These change no logits, or the tensors show them.
+_HARMLESS = re.compile(r"name|batch_first|device|dtype|bias|dim_feedforward|\w*(dropout|pdrop)\w*")
 
 
 def find_sidecar(file: Path) -> Path:
@@ -60,7 +66,7 @@ def is_another_steps(sidecar: Path, file: Path) -> bool:
 
 
 def read(
-    file: Path, sidecar: Path, chosen: Mapping[str, str], tokenizer: Tokenizer | None, reporter: Reporter
+    file: Path, sidecar: Path, chosen: Mapping[str, Any], tokenizer: Tokenizer | None, reporter: Reporter
 ) -> TrainedModel:
     """`chosen` holds the settings that the user gave. They beat the sidecar, which beats what the tensors suggest."""
     stored = read_config(sidecar)
@@ -71,34 +77,29 @@ def read(
     stated = {_ALIASES.get(name, name): it for name, it in config.items() if _ALIASES.get(name, name) in _SETTINGS}
     if missing := [theirs for theirs, ours in SIZES.items() if ours not in stated]:
         raise UserError(f"{sidecar} lacks {', '.join(missing)} in its model_config. Add that.")
+    if unread := [it for it in config if _ALIASES.get(it, it) not in _SETTINGS and not _HARMLESS.fullmatch(it)]:
+        raise UserError(
+            f"{sidecar} sets {', '.join(unread)} in its model_config, which ssmjax's GPT lacks. "
+            "If the model computes the same without that, remove it."
+        )
+    stated |= chosen
+    if missing := [name for name in _OPTIONS if name not in stated]:
+        raise UserError(
+            f"Neither the tensors nor {sidecar.name} tell the model's {', '.join(missing)}, on which its logits "
+            f"depend. Give {' '.join(_OPTIONS[name] for name in missing)}, or add that to its model_config. "
+            "Unless it was told otherwise, PyTorch's TransformerEncoderLayer has post, relu and 1e-5."
+        )
     tensors = read_tensors(file)
     if isinstance(listed := stored.get("tensor_names"), list):
         require([str(name) for name in listed], tensors, file)
-    count, tensors = len(tensors), unwrap(tensors, file)
-    guessed_tied = "head.weight" not in tensors and "tied" not in stated
-    if guessed_tied and (claimed := stored.get("num_tensors")) not in (None, count):
+    tensors = unwrap(tensors, file)
+    if "head.weight" not in tensors and "tied" not in stated:
         raise UserError(
-            f"{file} lacks head.weight and holds {count} tensors, where {sidecar.name} counts {claimed!r}. "
-            "Save it again with its head or, if that is the token table, add tied: true to the model_config."
+            f"{file} lacks head.weight. Save it again with its head or, if that is the token table, "
+            "add tied: true to the model_config."
         )
-    stated |= chosen
-    model = cast(GPT, claimed_model({"name": "gpt", **_ASSUMED, **_evident(tensors), **stated}, sidecar))
+    model = cast(GPT, claimed_model({"name": "gpt", **_evident(tensors), **stated}, sidecar))
     params = PYTORCH.read(model, tensors, file)
-
-    if guessed_tied:
-        reporter.warn(
-            f"{file.name} has no head.weight, so the token table serves as the head. If the trainer did not tie "
-            "them, the predictions will be wrong: save it again with its head."
-        )
-    if assumed := [f"{name} {value}" for name, value in _ASSUMED.items() if name not in stated]:
-        options = {"norm": "--norm pre|post", "activation": "--activation gelu|gelu_tanh|relu"}
-        remedies = [f"import again with {option}" for name, option in options.items() if name not in stated]
-        reporter.warn(
-            f"Assumed {', '.join(assumed)}, which {sidecar.name} does not say. If the trainer differs, "
-            f"{', or '.join([*remedies, 'add to its model_config'])}."
-        )
-    if unread := [name for name in config if _ALIASES.get(name, name) not in (*_SETTINGS, "name")]:
-        reporter.warn(f"Ignored {', '.join(unread)} in the model_config of {sidecar.name}.")
     tokenizer = tokenizer or find_tokenizer(file.parent, str(file.parent.absolute()))
     found = imported("gpt", model, params, tokenizer or ids_only(model.vocabulary_size, file, reporter))
     step = stored.get("global_step")

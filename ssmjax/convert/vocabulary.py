@@ -5,9 +5,9 @@ import json
 from pathlib import Path
 
 import tokenizers
-from tokenizers import models, processors
+from tokenizers import models, normalizers, processors
 
-from ssmjax.convert.privacy import without_folders
+from ssmjax.convert.privacy import last_name
 from ssmjax.data.tokenizers import Tokenizer, load_tokenizer, named_tokenizer
 from ssmjax.data.tokenizers.base import DESCRIPTION_FILE
 from ssmjax.data.tokenizers.definitions import definition_of, over_bytes
@@ -44,7 +44,7 @@ def ids_only(size: int, source: object, reporter: Reporter) -> Tokenizer:
 
 def save(tokenizer: Tokenizer, folder: Path) -> None:
     shared = copy.copy(tokenizer)
-    shared.name = without_folders(tokenizer.name, tokenizer.name)
+    shared.name = last_name(tokenizer.name, tokenizer.name)
     shared.save(folder)
 
 
@@ -56,7 +56,7 @@ def save_for_transformers(tokenizer: Tokenizer, context: int | None, folder: Pat
     if isinstance(tokenizer, SubwordTokenizer):
         _write_template(tokenizer, folder)
     else:
-        write_atomically(folder / DEFINITION_FILE, definition_of(tokenizer).encode())
+        write_atomically(folder / DEFINITION_FILE, _strict_definition(tokenizer).encode())
     ending = None if tokenizer.end_of_text is None else tokenizer.decode([tokenizer.end_of_text])
     start = tokenizer.decode(tokenizer.prompt_start[:1]) or ending
     options = {
@@ -70,6 +70,16 @@ def save_for_transformers(tokenizer: Tokenizer, context: int | None, folder: Pat
         write_atomically(folder / CHAT_TEMPLATE, template.text.encode())
         options |= template.tokens
     write_json(folder / TOKENIZER_CONFIG, options)
+
+
+def _strict_definition(tokenizer: Tokenizer) -> str:
+    """Bytes or characters, normalised as here. By default the library drops those that the vocabulary lacks."""
+    inner = tokenizers.Tokenizer.from_str(definition_of(tokenizer))
+    line_ends = normalizers.Replace(tokenizers.Regex("\r\n?"), "\n")
+    inner.normalizer = normalizers.Sequence([normalizers.Replace("\ufeff", ""), normalizers.NFC(), line_ends])
+    # It raises an error, which quotes this, when it needs an unknown token that is itself unknown.
+    inner.model.unk_token = "a character of this text"
+    return inner.to_str()
 
 
 def _write_template(tokenizer: SubwordTokenizer, folder: Path) -> None:

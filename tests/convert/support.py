@@ -24,6 +24,7 @@ LLAMA_3 = {"key_value_heads": 2, "attention_head_size": 8, "rope_base": 500.0, "
 LLAMA_3 |= {"rope_low_frequency_factor": 0.5, "rope_high_frequency_factor": 3.0, "rope_original_context": 32}
 BIASED = {"norm_bias": True, "linear_bias": True}
 FOREIGN_SIZES = {"dim": 8, "max_seq_len": 12, "n_heads": 2, "n_layers": 2, "vocab_size": 256}
+FOREIGN_DESIGN = {"norm_first": True, "activation": "gelu", "layer_norm_eps": 1e-5}
 
 
 def make_run(path, model=SMALL_GPT, tokenizer=None):

@@ -192,7 +192,7 @@ def test_gguf_overwrites_nothing_and_names_its_package(cli, monkeypatch):
     assert [file.read_bytes() for file in Path("new").iterdir()] == [content]
 
 
-def test_a_tokenizer_that_llama_cpp_would_misread_is_refused_or_warned_of(cli):
+def test_a_tokenizer_that_llama_cpp_would_misread_is_refused_and_bare_ids_are_noted(cli):
     lower = json.loads(sentence_pieces().definition) | {"normalizer": {"type": "Lowercase"}}
     make_run(Path("lower"), SMALL_LLAMA, SubwordTokenizer("lower", json.dumps(lower)))
     assert "splits text" in cli("export", "lower", "--format", "gguf", "--out", "a.gguf", status=2).err

@@ -12,7 +12,16 @@ from safetensors.numpy import load_file, save_file
 import ssmjax
 from ssmjax import arrays
 from ssmjax.data.tokenizers.subword import SubwordTokenizer
-from tests.convert.support import BIASED, FOREIGN_SIZES, SMALL_GPT, assert_same_model, edit_json, export, make_run
+from tests.convert.support import (
+    BIASED,
+    FOREIGN_DESIGN,
+    FOREIGN_SIZES,
+    SMALL_GPT,
+    assert_same_model,
+    edit_json,
+    export,
+    make_run,
+)
 from tests.support import flags, story
 
 
@@ -35,25 +44,39 @@ def gpt2(run, tmp_path):
 
 def write_foreign(folder, tensors, notes=None, **config):
     save_file(tensors, folder / "step_9.safetensors", notes)
-    sidecar = {"global_step": 9, "model_config": FOREIGN_SIZES | config}
+    sidecar = {"global_step": 9, "model_config": FOREIGN_SIZES | FOREIGN_DESIGN | config}
     (folder / "step_9_metadata.json").write_text(json.dumps(sidecar), encoding="utf-8-sig")
     return folder / "step_9.safetensors"
 
 
-def test_a_minimal_sidecar_is_enough_and_the_assumptions_are_said(cli, run, tensors, tmp_path):
+def test_the_design_comes_from_the_sidecar_or_the_user(cli, run, tensors, tmp_path):
     wrapped = {f"module._orig_mod.{name}": it for name, it in tensors.items()}
     file = write_foreign(tmp_path, wrapped | {"causal_mask": np.ones((12, 12), bool)})
-    said = cli("import", "safetensors", file, "--out", tmp_path / "plain", "--tokenizer", "byte").err
-    assert "Assumed norm pre, activation gelu" in " ".join(said.split())
+    cli("import", "safetensors", file, "--out", tmp_path / "plain", "--tokenizer", "byte")
     assert_same_model(run, tmp_path / "plain")
     assert ssmjax.describe(tmp_path / "plain")["progress"]["part_steps"]["head"] == 9
 
-    options = ["--norm", "post", "--activation", "relu"]
-    said = cli("import", "safetensors", tmp_path, "--out", tmp_path / "told", *options).err
+    write_foreign(tmp_path, tensors, **dict.fromkeys(FOREIGN_DESIGN))
+    options = ["--norm", "post", "--activation", "relu", "--norm-epsilon", "1e-3"]
+    cli("import", "safetensors", tmp_path, "--out", tmp_path / "told", *options)
     told = ssmjax.load(tmp_path / "told")
     assert (told.model.norm, told.model.activation, told.tokenizer.name) == ("post", "relu", "ids:256")
-    assert "Assumed norm_epsilon" in said
-    assert told.window == 12
+    assert (told.model.norm_epsilon, told.window) == (1e-3, 12)
+
+
+@pytest.mark.parametrize(
+    ("config", "remedy"),
+    [
+        ({"norm_first": None}, "Give --norm pre|post, or"),
+        ({"activation": None}, "Give --activation gelu|gelu_tanh|relu, or"),
+        ({"layer_norm_eps": None}, "Give --norm-epsilon NUMBER, or"),
+        ({"scale_embeddings": True, "attn_dropout": 0.1}, "sets scale_embeddings in its model_config"),
+    ],
+)
+def test_nothing_that_changes_the_logits_is_guessed(cli, tensors, tmp_path, config, remedy):
+    file = write_foreign(tmp_path, tensors, **config)
+    assert remedy in cli("import", "safetensors", file, "--out", tmp_path / "run", status=2).err
+    assert not (tmp_path / "run").exists()
 
 
 @pytest.mark.parametrize("kind", [np.float16, ml_dtypes.bfloat16])
@@ -155,6 +178,8 @@ def test_a_flat_file_is_read_in_its_order_and_only_at_its_length(cli, tmp_path):
     assert "162,417,408" in cli(*command, status=2).err
     assert "Choose another --recipe" in cli(*command, "--recipe", "ssm-tiny", status=2).err
     file.write_bytes(content)
+    headless = flags({f"model.{name}": size for name, size in sizes.items() if name != "heads"})
+    assert "--set model.heads=N" in cli(*command, *headless, "--recipe", "gpt-nano", status=2).err
     assert "has 256 tokens" in cli(*command, *assignments, "--tokenizer", "byte", status=2).err
     cli(*command, *assignments)
     imported = ssmjax.load(tmp_path / "run")

@@ -10,7 +10,7 @@ from safetensors.numpy import load_file, save_file
 import ssmjax
 from ssmjax.convert.privacy import without_folders
 from ssmjax.data.tokenizers.subword import SubwordTokenizer
-from tests.convert.support import FOREIGN_SIZES, SMALL_GPT, edit_json, export, make_run
+from tests.convert.support import FOREIGN_DESIGN, FOREIGN_SIZES, SMALL_GPT, edit_json, export, make_run
 from tests.support import story
 
 IMPORT = ("import", "safetensors", "theirs", "--out", "new")
@@ -36,7 +36,7 @@ def foreign(config=None, *, without=None, notes=None, sidecar="step_2.json", **k
     Path("theirs").mkdir()
     save_file(tensors, "theirs/step_2.safetensors", notes)
     sizes = FOREIGN_SIZES | {"vocab_size": len(tensors["token_emb.weight"])}
-    Path("theirs", sidecar).write_text(json.dumps({"model_config": sizes | (config or {}), **keys}))
+    Path("theirs", sidecar).write_text(json.dumps({"model_config": sizes | FOREIGN_DESIGN | (config or {}), **keys}))
 
 
 @pytest.mark.parametrize(
@@ -45,18 +45,18 @@ def foreign(config=None, *, without=None, notes=None, sidecar="step_2.json", **k
         {"config": {"tie_weights": False}},
         {"config": {"tie_word_embeddings": False}},
         {"num_tensors": 16},
+        {},
         {"tensor_names": ["head.weight"]},
     ],
 )
-def test_a_missing_head_that_the_sidecar_expects_is_refused(cli, claim):
+def test_a_missing_head_is_refused(cli, claim):
     foreign(without="head.weight", **claim)
     assert "head.weight" in cli(*IMPORT, status=2).err
 
 
-@pytest.mark.parametrize("tied", [None, True])
-def test_tying_is_warned_of_unless_stated(cli, tied):
-    foreign({"tie_weights": tied}, without="head.weight", num_tensors=15)
-    assert ("head.weight" in cli(*IMPORT).err) == (tied is None)
+def test_a_missing_head_is_the_token_table_if_the_sidecar_says_so(cli):
+    foreign({"tie_weights": True}, without="head.weight", num_tensors=15)
+    cli(*IMPORT)
     assert ssmjax.load("new").model.tied
 
 
@@ -75,7 +75,8 @@ def test_relative_paths_stay_out_of_exports(folder):
 
 
 def test_a_hub_name_and_a_marker_stay_whole():
-    assert without_folders(["acme/model", "acme/notes", "</s>"], "acme/model") == ["acme/model", "notes", "</s>"]
+    data = {"tokenizer": "acme/model", "paths": ["acme/notes"], "ending": "</s>"}
+    assert without_folders(data, "acme/model") == data | {"paths": ["notes"]}
 
 
 def test_the_step_of_another_checkpoint_is_dropped(cli):

@@ -83,7 +83,7 @@ def test_what_pytorch_saved_is_imported(options, tmp_path):
         torch.nn.init.normal_(weight, std=0.5)
     save_model(module, tmp_path / "weights.safetensors")
     (tmp_path / "weights.json").write_text(json.dumps({"model_config": FOREIGN_SIZES}))
-    chosen = {name: options.get(name) for name in ("norm", "activation")}
+    chosen = {"norm": options.get("norm", "pre"), "activation": options.get("activation", "gelu"), "norm_epsilon": 1e-5}
     run = ssmjax.import_safetensors(tmp_path, out=tmp_path / "run", **chosen)
     assert_close(logits(run, TOKENS), stock_logits(module))
 
@@ -111,6 +111,9 @@ def test_transformers_loads_an_hf_export(options, kind, tmp_path):
     assert theirs(text).input_ids == tokenizer.encode(text).tolist()
     assert theirs.decode(theirs(text).input_ids) == text
     assert (len(theirs), theirs.eos_token_id) == (tokenizer.vocabulary_size, tokenizer.end_of_text)
+    if kind == "char":
+        with pytest.raises(Exception, match="not found in the vocabulary"):
+            theirs("the ß")
 
     model.save_pretrained(tmp_path / "saved", max_shard_size="5KB")
     again = ssmjax.import_hf(tmp_path / "saved", out=tmp_path / "again")

@@ -13,7 +13,7 @@ from ssmjax.reporting import Reporter
 
 
 def write(trained: TrainedModel, file: Path, reporter: Reporter) -> None:
-    found = architecture(trained.model, trained.params, reporter)
+    found = architecture(trained.model, trained.params)
     tokens, gguf = describe_tokens(trained.tokenizer, reporter), _library()
     size, writer = trained.tokenizer.vocabulary_size, gguf.GGUFWriter(file, found.name)
     writer.add_file_type(gguf.LlamaFileType.ALL_F32)

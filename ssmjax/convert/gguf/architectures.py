@@ -12,7 +12,6 @@ from ssmjax.formats.tensors import Tensors
 from ssmjax.models.contract import LanguageModel
 from ssmjax.models.gpt import GPT
 from ssmjax.models.modern import Modern
-from ssmjax.reporting import Reporter
 
 _ENDLESS = 2**20  # the context that llama.cpp's own converter gives a recurrent model
 
@@ -24,11 +23,11 @@ class Architecture:
     tensors: Tensors  # under the names of transformers, which the gguf package translates
 
 
-def architecture(model: LanguageModel, params: Params, reporter: Reporter) -> Architecture:
+def architecture(model: LanguageModel, params: Params) -> Architecture:
     family = family_of(model, "gguf")
     tensors = family.write_weights(model, params)
     if isinstance(model, GPT):
-        return _gpt2(model, tensors, reporter)
+        return _gpt2(model, tensors)
     assert isinstance(model, Modern)
     return _mamba2(model, tensors) if family is mamba2 else _llama(model, tensors)
 
@@ -44,11 +43,9 @@ def _sizes(model: GPT | Modern) -> dict[str, Any]:
     }
 
 
-def _gpt2(model: GPT, tensors: Tensors, reporter: Reporter) -> Architecture:
-    if model.activation not in ("gelu", "gelu_tanh"):
-        raise misfit(f"has the activation {model.activation}", "gguf")
-    if model.activation == "gelu":
-        reporter.warn("llama.cpp approximates this model's exact GELU with tanh, so its logits will differ slightly.")
+def _gpt2(model: GPT, tensors: Tensors) -> Architecture:
+    if model.activation != "gelu_tanh":
+        raise misfit(f"has the activation {model.activation} in place of gelu_tanh", "gguf")
     # GPT-2 alone keeps its matrices as [in, out].
     return Architecture("gpt2", _sizes(model), {name: it.T if ".c_" in name else it for name, it in tensors.items()})
 

@@ -31,13 +31,13 @@ _RULES: dict[tuple[str, ...], dict[str, Any]] = {
 
 def describe_tokens(tokenizer: Tokenizer, reporter: Reporter) -> dict[str, Any]:
     if isinstance(tokenizer, SubwordTokenizer):
-        return _subwords(tokenizer) | _special_ids(tokenizer, reporter)
+        return _subwords(tokenizer) | _special_ids(tokenizer)
     if isinstance(tokenizer, ByteTokenizer):
         pieces = [bytes([byte]) for byte in range(tokenizer.vocabulary_size)]
     elif isinstance(tokenizer, CharacterTokenizer):
         pieces = [character.encode() for character in tokenizer.characters]
     else:
-        reporter.warn(f"The tokenizer {tokenizer.name} has no text, so llama.cpp cannot give this model a text prompt.")
+        reporter.note(f"The tokenizer {tokenizer.name} has no text, so llama.cpp cannot give this model a text prompt.")
         return {"model": "no_vocab"}
     # RWKV's tokenizer looks bytes up in a plain list. The others would take one of our tokens for the end of the text.
     return {"model": "rwkv", "tokens": ["".join(f"\\x{byte:02x}" for byte in piece) for piece in pieces]}
@@ -93,13 +93,13 @@ def _steps(step: dict[str, Any] | None) -> list[str]:
     return ["unknown"]
 
 
-def _special_ids(tokenizer: Tokenizer, reporter: Reporter) -> dict[str, Any]:
+def _special_ids(tokenizer: Tokenizer) -> dict[str, Any]:
     if not tokenizer.endings:
         raise _refusal(tokenizer, "has no end-of-text token, so llama.cpp would stop at an ordinary one")
     if len(tokenizer.prompt_start) > 1:
         raise _refusal(tokenizer, "starts a prompt with several tokens, and llama.cpp with at most one")
-    if lost := tokenizer.endings[len(_END_KEYS) :]:
-        reporter.warn(f"GGUF holds {len(_END_KEYS)} end tokens, so llama.cpp may not stop at the ids {list(lost)}.")
+    if len(tokenizer.endings) > len(_END_KEYS):
+        raise _refusal(tokenizer, f"has {len(tokenizer.endings)} end tokens, and GGUF holds at most {len(_END_KEYS)}")
     start = {"bos_token_id": tokenizer.start_token, "add_bos_token": bool(tokenizer.prompt_start)}
     return start | {"add_eos_token": False} | dict(zip(_END_KEYS, tokenizer.endings, strict=False))
 

@@ -66,7 +66,8 @@ def family_of(model: LanguageModel, format: str) -> Family:
 
 
 def misfit(reason: str, format: str) -> UserError:
+    needed = " with model.activation=gelu_tanh" if format == "gguf" else ""
     return UserError(
         f"This model {reason}, which the {format} format cannot express. Use --format safetensors, "
-        "or train a recipe that fits: mamba2-small, transformer-small or gpt-nano."
+        f"or train a recipe that fits: mamba2-small, transformer-small or gpt-nano{needed}."
     )

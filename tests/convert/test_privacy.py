@@ -1,0 +1,78 @@
+"""Who can read an export, an import or a report, and what a report shows of this machine."""
+
+import json
+import os
+import re
+import stat
+
+import pytest
+
+import ssmjax
+from ssmjax.convert.privacy import restrict
+from tests.convert.support import SMALL_LLAMA, export, make_run
+from tests.web.runs import lines, write_run
+
+
+@pytest.fixture(autouse=True)
+def usual_umask():
+    before = os.umask(0o022)
+    yield
+    os.umask(before)
+
+
+def modes(path):
+    return {stat.S_IMODE(it.stat().st_mode) for it in (path, *path.rglob("*"))}
+
+
+@pytest.mark.parametrize(
+    ("name", "mode", "expected"),
+    [(".", 0o755, {0o755, 0o644}), (".", 0o700, {0o700, 0o600}), ("run.json", 0o640, {0o750, 0o640})],
+)
+def test_a_copy_has_the_readers_of_its_source(tmp_path, name, mode, expected):
+    run = make_run(tmp_path / "run", SMALL_LLAMA)
+    for path in run.rglob("*"):
+        path.chmod(0o755 if path.is_dir() else 0o644)
+    (run / name).chmod(mode)
+    assert modes(export(run)) == modes(export(run, "hf")) == expected
+    assert modes(export(run, "gguf")) == modes(ssmjax.report(run, out=tmp_path / "page.html").path) == {min(expected)}
+    imports = [
+        ssmjax.import_safetensors(tmp_path / "run-safetensors", out=tmp_path / "first"),
+        ssmjax.import_hf(tmp_path / "run-hf", out=tmp_path / "second"),
+    ]
+    for imported in imports:
+        assert stat.S_IMODE(imported.stat().st_mode) == max(expected)
+        assert not any(it & ~max(expected) for it in modes(imported))
+
+
+def test_a_copy_in_another_group_is_closed_to_it(tmp_path, monkeypatch):
+    source, copy = tmp_path / "source", tmp_path / "copy"
+    source.touch(0o640)
+    copy.touch(0o644)
+    real = type(source).stat
+
+    def in_another_group(path, **options):
+        found = real(path, **options)
+        return os.stat_result((*found[:5], found.st_gid + 1, *found[6:])) if path == source else found
+
+    monkeypatch.setattr(type(source), "stat", in_another_group)
+    restrict(copy, [source])
+    assert modes(copy) == {0o600}
+
+
+def test_a_report_names_files_without_their_folders(tmp_path):
+    private = tmp_path / "my texts"
+    data = {"paths": [f"{private}/a.txt"], "tokenizer": "secret/tokenizer.json", "field": "{a} and/or {b}"}
+    run = write_run(tmp_path / "run", lines([1]), data=data)
+    stored = json.loads((run / "run.json").read_text())
+    (run / "run.json").write_text(json.dumps(stored | {"recipe": f"{private}/recipe.py"}))
+    (run / "status.json").write_text(json.dumps({"state": "crashed", "reason": f"Cannot read {private}/a.txt: gone."}))
+    (run / "samples.jsonl").write_text(json.dumps({"text": "/tmp/a/b"}) + "\n")
+    changed = {"data.paths": {"run": data["paths"], "profile": [f"{private}/b.txt"]}}
+    (run / "profile.json").write_text(json.dumps({"stages": {"main": {"changed_settings": changed}}}))
+
+    text = re.search('id="report">(.*?)</script>', ssmjax.report(run).path.read_text("utf-8"))[1]
+    assert not any(it in text for it in (tmp_path.name, "my texts", "secret"))
+    (progress,), details = json.loads(text)["progress"], json.loads(text)["details"]
+    assert (progress["recipe"], progress["reason"]) == ("recipe.py", "Cannot read a.txt: gone.")
+    assert details["settings"]["data"] == data | {"paths": ["a.txt"], "tokenizer": "tokenizer.json"}
+    assert details["samples"] == [{"text": "/tmp/a/b"}]
