@@ -83,7 +83,7 @@ def evaluate(
     if len(held_out.tokens) < 2 and recorded:
         return {"loss": None, "bits_per_byte": None, "tokens": 0, "seq_len": trained.window, "terms": recorded}
     if len(held_out.tokens) < 2:
-        cause = "That data has fewer than 2 tokens" if data else f"{run} has no validation split"
+        cause = "That data has fewer than 2 tokens" if data else f"{run} has no validation split that can be read here"
         raise UserError(f"{cause}. Give the text to score with --data.")
 
     window = trained.window if seq_len is None else build(StageSettings, {"name": "any", "seq_len": seq_len}).seq_len

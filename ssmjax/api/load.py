@@ -1,16 +1,21 @@
 """`load`: a run or an export as a `TrainedModel`."""
 
 import dataclasses
+import functools
+from contextlib import suppress
 from pathlib import Path
 
 from ssmjax.convert.folders import is_export, open_export, origin
+from ssmjax.data.counts import HeldOut
+from ssmjax.data.run_data import RunData
+from ssmjax.data.tokenizers import Tokenizer
 from ssmjax.errors import UserError, blaming
 from ssmjax.hardware.devices import resolve_precision, start_devices
 from ssmjax.inference.trained import TrainedModel
 from ssmjax.models.adapters import merged
 from ssmjax.models.kernel_choice import for_stored_run, without_kernels
 from ssmjax.models.registry import build_model
-from ssmjax.reporting import Reporter
+from ssmjax.reporting import Quiet, Reporter
 from ssmjax.runs.folder import RunFolder
 from ssmjax.runs.manifest import NAME as MANIFEST
 from ssmjax.settings.schema import Settings
@@ -55,10 +60,22 @@ def load(
         model = without_kernels(build_model(settings, tokenizer.vocabulary_size))
     saved.check_shapes(model.plan())
     model = for_stored_run(model, settings, reporter.note)
-    held_out = RunFolder(folder.path.absolute()).held_out
+    held_out = functools.partial(_held_out, RunFolder(folder.path.absolute()), settings, tokenizer, reporter)
     return TrainedModel(
         model, merged(saved.weights), tokenizer, settings, saved.progress, origin(folder), folder.path, held_out
     )
+
+
+def _held_out(folder: RunFolder, settings: Settings, tokenizer: Tokenizer, reporter: Reporter) -> HeldOut:
+    """The run's own copy. Without one, it is read from the run's data, if that is still there and unchanged."""
+    stored = folder.held_out()
+    hashes = folder.manifest().hashes if stored.counts is None else {}
+    if any(name.startswith("validation data") for name in hashes):
+        with suppress(UserError):
+            data = RunData(settings, tokenizer, True, Quiet(reporter))
+            if data.hashes.items() <= hashes.items():
+                return data.held_out(2)
+    return stored
 
 
 def _with_precision(settings: Settings, precision: str | None) -> Settings:

@@ -10,6 +10,7 @@ from ssmjax.inference.trained import TrainedModel
 from ssmjax.models.parameters import draw
 from ssmjax.models.registry import build_model, model_settings
 from ssmjax.reporting import Reporter
+from ssmjax.runs.manifest import IMPORTED
 from ssmjax.settings import recipes
 
 
@@ -27,4 +28,5 @@ def new_model(
     text = RunData(chosen, None, True, reporter or Reporter())
     model, held_out = build_model(chosen, text.tokenizer.vocabulary_size), text.held_out(2)
     chosen = dataclasses.replace(chosen, model=model_settings(chosen, model))
-    return TrainedModel(model, draw(model.plan(), chosen.seed), text.tokenizer, chosen, read_held_out=lambda: held_out)
+    params, origin = draw(model.plan(), chosen.seed), {"recipe": IMPORTED, "hashes": text.hashes}
+    return TrainedModel(model, params, text.tokenizer, chosen, origin=origin, read_held_out=lambda: held_out)

@@ -16,8 +16,10 @@ from ssmjax.hardware import hosts
 from ssmjax.hardware.devices import start_devices
 from ssmjax.models.registry import build_model
 from ssmjax.reporting import Reporter
+from ssmjax.runs import upgrading
 from ssmjax.runs.folder import RunFolder
 from ssmjax.runs.manifest import NAME as MANIFEST
+from ssmjax.runs.snapshots import Frozen, Snapshots
 from ssmjax.settings import recipes
 from ssmjax.settings.schema import ServeSettings, Settings
 from ssmjax.settings.validation import build
@@ -56,19 +58,9 @@ def train(
     start_devices()
     if hosts.is_leader():
         folder.check_writable()
-    written, earlier = recipes.read_recipe(recipe), None if folder.is_blank() else folder.manifest()
-    if earlier and is_built_in and earlier.recipe == name:
-        begun = earlier.built_in_recipe or recipes.release_1_recipe(name) or written
-        if begun != written and name != auto.NAME:
-            reporter.note(f"The recipe {name} has changed since {folder.path} began. The run keeps its own settings.")
-        written = begun
-    elif is_built_in and name == auto.NAME:
-        if init_from is not None:
-            raise UserError("auto chooses a new model, so it takes no --init-from. Give --budget with another recipe.")
-        written = auto.fitted_recipe(changes, reporter)
-    chosen = recipes.load_recipe(written, changes, [stages] if isinstance(stages, str) else stages)
-    if earlier:
-        chosen = resuming.with_stored_steps(earlier.as_begun(chosen), build(Settings, earlier.settings))
+    if is_built_in and name == auto.NAME and init_from is not None:
+        raise UserError("auto chooses a new model, so it takes no --init-from. Give --budget with another recipe.")
+    written, chosen = resolve(recipe, folder, changes, [stages] if isinstance(stages, str) else stages, reporter)
 
     with _listen(chosen.serve) if serve else nullcontext() as server:
         source = None if init_from is None else load(init_from, reporter=reporter)
@@ -78,14 +70,41 @@ def train(
         manifest = experiment.manifest(name, {part: arrays.digest(values) for part, values in weights.items()})
         manifest = dataclasses.replace(manifest, built_in_recipe=written if is_built_in else None)
         with folder.claim() if hosts.is_leader() else nullcontext():
+            frozen = experiment.stages[0].stored_once(weights)
             if hosts.is_leader() and folder.is_blank():
-                # A run without text of its own keeps its source's, so that `eval` shows what fine-tuning cost.
-                text = source.read_held_out() if source and not experiment.data.sources else experiment.held_out
                 steps = source.progress.part_steps if source else {}
-                tokenizer, frozen = experiment.data.tokenizer, experiment.stages[0].stored_once(weights)
+                tokenizer, text = experiment.data.tokenizer, experiment.held_out
                 folder.create(manifest, experiment.settings, tokenizer, weights, text, steps, frozen=frozen)
+            elif hosts.is_leader():
+                folder.tokenizer()  # training does not read it, but would end in a run that cannot be opened
+                folder.protect_held_out(experiment.settings)
+                if frozen and manifest.parents == folder.manifest().parents:
+                    Snapshots(folder.locked()).keep_frozen(weights, Frozen(frozen), reporter)
             del source, weights  # training reads them from the checkpoint, and a large model has no room for both
             return run_stages(experiment, folder, manifest, callback, stop, server)
+
+
+def resolve(
+    recipe: recipes.Recipe, folder: RunFolder, changes: Mapping[str, Any], stages: Sequence[str], reporter: Reporter
+) -> tuple[dict[str, Any], Settings]:
+    """The recipe as written, and the settings that a command asks of `folder`.
+
+    A run that has begun keeps the built-in recipe and the defaults that it began with, so the same command goes on.
+    """
+    name, is_built_in = recipes.name_of(recipe), str(recipe) in recipes.built_in()
+    written = recipes.read_recipe(recipe)
+    stored = None if folder.is_blank() else folder.manifest()
+    if stored and is_built_in and stored.recipe == name:
+        if stored.built_in_recipe not in (None, written) and name != auto.NAME:
+            reporter.note(f"The recipe {name} has changed since {folder.path} began. The run keeps its own settings.")
+        written = stored.built_in_recipe or written
+    elif is_built_in and name == auto.NAME:
+        written = auto.fitted_recipe(changes, reporter)
+    settings = recipes.load_recipe(written, changes, stages)
+    if stored:
+        settings = upgrading.command(settings, written, changes, stored.release)
+        settings = resuming.with_stored_steps(settings, build(Settings, stored.settings))
+    return written, settings
 
 
 def resume(
@@ -104,7 +123,7 @@ def resume(
     stored, own = folder.manifest(), folder.settings()
     if folder.is_imported():
         raise UserError(f"{run} has no training to go on with. Use `ssmjax train RECIPE --init-from {run}`.")
-    chosen = stored.as_begun(recipes.change(own, recipes.changes(settings, data, val_data)))
+    chosen = recipes.change(own, recipes.changes(settings, data, val_data))
     start_devices()
     with blaming(folder.path / MANIFEST):
         build_model(own, 1)
@@ -112,6 +131,8 @@ def resume(
         tokenizer = folder.tokenizer() if chosen.data.tokenizer == own.data.tokenizer else None
         experiment = Experiment(chosen, tokenizer, reporter or Reporter())
         with folder.claim() if hosts.is_leader() else nullcontext():
+            if hosts.is_leader():
+                folder.protect_held_out(experiment.settings)
             return run_stages(
                 experiment, folder, experiment.manifest(stored.recipe, stored.parents), callback, stop, server
             )

@@ -65,17 +65,20 @@ class TrainedModel:
         return dataclasses.replace(self, params=params)
 
     def save(self, out: str | Path) -> Path:
-        """Make a new run of these weights, with their tokenizer and held-out text. Returns its path."""
+        """Make a new run of these weights and their tokenizer, with none of their text. Returns its path."""
         folder, parents = RunFolder(out), {part: arrays.digest(values) for part, values in self.params.items()}
         # What the settings leave open, such as the sizes of parts that are absent, stays open for `init_from`.
         sizes = {key: it for key, it in model_settings(self.settings, self.model).items() if key in self.settings.model}
-        settings, held_out = dataclasses.replace(self.settings, model=sizes), self.read_held_out()
-        manifest = describe_run(IMPORTED, settings, {"tokenizer": self.tokenizer.fingerprint}, parents, {})
+        settings = dataclasses.replace(self.settings, model=sizes)
+        # By the data's hashes, `load` knows the held-out text again in the files that the settings name.
+        hashes = self.origin.get("hashes", {}) | {"tokenizer": self.tokenizer.fingerprint}
+        manifest = describe_run(IMPORTED, settings, hashes, parents, {})
         window = self.window if settings.stages else self.progress.window
         with folder.claim():
             folder.check_new()
-            folder.create(manifest, settings, self.tokenizer, self.params, held_out, self.progress.part_steps, window)
-            folder.keep_baseline(held_out)
+            folder.create(
+                manifest, settings, self.tokenizer, self.params, steps=self.progress.part_steps, window=window
+            )
         return folder.path
 
     def sample(

@@ -6,6 +6,7 @@ from typing import Any
 
 from ssmjax.errors import UserError
 from ssmjax.files import write_atomically
+from ssmjax.runs import upgrading
 from ssmjax.settings import plugins
 
 
@@ -27,7 +28,7 @@ def copy_into(run: Path, settings: dict[str, Any]) -> None:
 
 
 def as_runnable(run: Path, settings: dict[str, Any]) -> dict[str, Any]:
-    """An untrusted file is refused here already, before any slow work."""
+    """Up to date, and naming the folder's own copies. An untrusted file is refused here, before any slow work."""
 
     def locate(stored: Path) -> Path:
         if not (file := run.absolute() / stored).is_file():
@@ -35,4 +36,4 @@ def as_runnable(run: Path, settings: dict[str, Any]) -> dict[str, Any]:
         plugins.Reference(str(file), "").admit()
         return file
 
-    return plugins.relocate(settings, locate)
+    return plugins.relocate(upgrading.settings(settings), locate)

@@ -7,7 +7,7 @@ import re
 import shutil
 import zipfile
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 import filelock
@@ -19,7 +19,7 @@ from ssmjax.data import kneser_ney
 from ssmjax.data.counts import Counts, HeldOut, Portion
 from ssmjax.data.tokenizers import Tokenizer, load_tokenizer
 from ssmjax.errors import RunError, UserError
-from ssmjax.files import RUN_LOCK, local_path, pinned, sync, write_atomically
+from ssmjax.files import RUN_LOCK, is_empty, limit_readers, local_path, pinned, sync, write_atomically
 from ssmjax.runs import code, logs, manifest
 from ssmjax.runs.manifest import Manifest
 from ssmjax.runs.snapshots import FROZEN, Checkpoint, Frozen, Progress, Snapshots
@@ -50,8 +50,9 @@ class RunFolder:
         return load_tokenizer(self.path / "tokenizer")
 
     def held_out(self) -> HeldOut:
+        """It is empty if the run keeps none, or none that this user may read."""
         path = self.path / _HELD_OUT
-        if not path.exists():
+        if not os.access(path, os.R_OK):
             return HeldOut()
         try:
             with np.load(path) as stored:
@@ -60,6 +61,11 @@ class RunFolder:
                 return HeldOut(stored["tokens"], counts, kneser_ney.read(self.path / _BASELINE).copy, portions)
         except (OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile, msgspec.DecodeError) as error:
             raise UserError(f"{path} is damaged ({error}). Restore it, or delete it and give --data.") from error
+
+    def protect_held_out(self, settings: Settings) -> None:
+        """Let nobody read the claimed run's held-out tokens who cannot read the text that they came from."""
+        if (path := self.locked() / _HELD_OUT).exists():
+            limit_readers(path, settings.data.paths + settings.data.validation_paths)
 
     def keep_baseline(self, held_out: HeldOut) -> None:
         """Apart from `create`, so that training need not wait for the counting."""
@@ -70,7 +76,7 @@ class RunFolder:
         """Refuse to write into anything but a run, an empty folder, or a run whose creation was cut short."""
         if self.exists():
             self.manifest()
-        elif self.path.is_file() or (any(self.path.glob("*")) and not (self.path / RUN_LOCK).exists()):
+        elif self.path.is_file() or not (is_empty(self.path) or (self.path / RUN_LOCK).exists()):
             raise UserError(f"{self.path} exists and is not a run, so it is left alone. Choose another --out.")
         elif self.has_trained():
             raise UserError(
@@ -103,7 +109,8 @@ class RunFolder:
             try:
                 self.path.mkdir(parents=True, exist_ok=True)
                 place = held.enter_context(pinned(self.path))
-                held.enter_context(filelock.FileLock(place / RUN_LOCK, blocking=False))
+                lock = held.enter_context(ExitStack())
+                lock.enter_context(filelock.FileLock(place / RUN_LOCK, blocking=False))
             except filelock.Timeout:
                 raise UserError(
                     f"Another process is writing to {self.path}. Stop it, or choose another --out."
@@ -116,6 +123,11 @@ class RunFolder:
             except OSError as error:
                 raise self.write_failure(error) from error
             finally:
+                # Some versions of filelock delete the file as they release it, but it also marks the folder as a run's.
+                with suppress(RunError, OSError):
+                    mark = self.locked() / RUN_LOCK
+                    lock.close()
+                    mark.touch()
                 self._claimed = None
 
     def locked(self) -> Path:
@@ -156,14 +168,16 @@ class RunFolder:
     ) -> None:
         """Fill a claimed folder. The manifest comes last: until it is there, this can simply be done again."""
         place = self.locked()
-        (place / manifest.NAME).unlink(missing_ok=True)
-        (place / _BASELINE).unlink(missing_ok=True)
+        for name in (manifest.NAME, _BASELINE, _HELD_OUT):
+            (place / name).unlink(missing_ok=True)
         for folder in (Snapshots(place).folder, place / FROZEN):
             shutil.rmtree(folder, ignore_errors=True)
         (place / "tokenizer").mkdir(exist_ok=True)
         tokenizer.save(place / "tokenizer")
         code.copy_into(place, dataclasses.asdict(settings))
         if held_out is not None and held_out.counts is not None:
+            (place / _HELD_OUT).touch()
+            self.protect_held_out(settings)  # before it holds anything
             np.savez(
                 place / _HELD_OUT,
                 tokens=held_out.tokens,

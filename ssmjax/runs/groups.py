@@ -11,7 +11,8 @@ from pathlib import PurePath
 from typing import Any, TypeVar
 
 from ssmjax.errors import UserError
-from ssmjax.runs.manifest import FITTING, IMPORTED, WATCHING, whole_model
+from ssmjax.runs import upgrading
+from ssmjax.runs.manifest import FITTING, IMPORTED, WATCHING
 from ssmjax.settings.schema import Settings
 from ssmjax.settings.validation import build
 
@@ -37,9 +38,9 @@ def traits(description: Mapping[str, Any]) -> Traits:
     settings = description.get("settings")
     if not isinstance(settings, dict) or description.get("recipe") in (None, IMPORTED):
         return {}
-    with suppress(UserError):  # an older run lacks the newer settings
-        whole = build(Settings, settings)
-        settings = json.loads(json.dumps(dataclasses.asdict(whole))) | {"model": whole_model(whole.model)}
+    with suppress(UserError):
+        whole = build(Settings, upgrading.description(description)["settings"])
+        settings = json.loads(json.dumps(dataclasses.asdict(whole)))
     kept = {key: value for key, value in settings.items() if key not in WATCHING}
     origin = {key: description.get(key) or {} for key in ("hashes", "parents")}
     found = _flatten({"recipe": description["recipe"]} | kept | origin)

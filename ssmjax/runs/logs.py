@@ -2,7 +2,6 @@
 
 import json
 import math
-import os
 import time
 from collections.abc import Iterator
 from contextlib import suppress
@@ -11,6 +10,7 @@ from typing import Any
 
 import msgspec
 
+from ssmjax.files import sync_descriptor
 from ssmjax.runs.events import EventFile
 
 METRICS = "metrics.jsonl"
@@ -86,7 +86,7 @@ class Logs:
     def sync(self) -> None:
         """Reach the disk before a checkpoint does, so that no power cut leaves it ahead of its log."""
         for file in self._files:
-            os.fsync(file.fileno())
+            sync_descriptor(file.fileno())
 
     def close(self) -> None:
         # A run that ends well has flushed for its last checkpoint. Any other has its own error to report.

@@ -15,6 +15,7 @@ import msgspec
 from ssmjax import arrays
 from ssmjax.errors import UserError
 from ssmjax.files import write_atomically
+from ssmjax.runs import upgrading
 from ssmjax.settings.schema import Settings
 from ssmjax.settings.validation import build
 
@@ -44,7 +45,8 @@ class Manifest:
     device: dict[str, Any]
     versions: dict[str, str] = field(default_factory=_versions)
     resumed_on: list[dict[str, Any]] = field(default_factory=list)  # other devices and versions that took it up
-    identity: str | None = field(default_factory=lambda: uuid.uuid4().hex)  # none in runs that release 1 began
+    identity: str = field(default_factory=lambda: uuid.uuid4().hex)
+    release: int = upgrading.RELEASE  # the one that began the run, whose defaults it keeps
     built_in_recipe: dict[str, Any] | None = None  # as it was written when the run began
 
     @classmethod
@@ -61,11 +63,11 @@ class Manifest:
             stored = json.loads(content)
             if stored["format_version"] > FORMAT_VERSION:
                 raise UserError(f"{path.parent} has run format {stored['format_version']}. Upgrade ssmjax to open it.")
-            manifest = msgspec.convert({"identity": None} | stored, cls)
+            manifest = msgspec.convert(upgrading.description(stored), cls)
         except (ValueError, KeyError, TypeError, RecursionError, msgspec.ValidationError) as error:
             raise UserError(f"{path} is damaged or not ssmjax's ({error!r}). Restore it from a copy.") from error
         try:
-            settings = manifest.as_begun(build(Settings, manifest.settings))
+            settings = build(Settings, manifest.settings)
             named = [settings.model, *(stage.objective for stage in settings.stages)]
             if not all("name" in it for it in named) or not (settings.stages or manifest.recipe == IMPORTED):
                 raise UserError("It lacks its model, its stages or an objective.")
@@ -74,22 +76,6 @@ class Manifest:
         except UserError as error:
             raise UserError(f"{path} is damaged. {error} Restore it from a copy.") from error
         return dataclasses.replace(manifest, settings=json.loads(json.dumps(dataclasses.asdict(settings))))
-
-    def as_begun(self, settings: Settings) -> Settings:
-        """With the rules of the release that began the run.
-
-        Release 1 read some data in other ways, and ignored `adam_weight_decay` unless the optimizer was split in two.
-        """
-        earlier = {"reading": 1, "split": "end", "separator": ""}
-        stored = self.settings.get("data", {})
-        data = dataclasses.replace(settings.data, **{name: stored.get(name, it) for name, it in earlier.items()})
-        stages = []
-        for stage in settings.stages:
-            if self.identity is None and not stage.optimizer.is_split:
-                optimizer = dataclasses.replace(stage.optimizer, adam_weight_decay=stage.optimizer.weight_decay)
-                stage = dataclasses.replace(stage, optimizer=optimizer)
-            stages.append(stage)
-        return dataclasses.replace(settings, data=data, stages=tuple(stages))
 
     def write(self, folder: Path, name: str = NAME) -> None:
         stored = {"format_version": FORMAT_VERSION, **dataclasses.asdict(self)}
@@ -115,7 +101,7 @@ class Manifest:
         before, after = _binding(self.settings), _binding(new.settings)
         # Settings that only one side has belong to another model or stage, which is named by itself.
         changed = [name for name in before if name in after and before[name] != after[name]]
-        return found + [_change(name, before[name], after[name]) for name in changed]
+        return list(dict.fromkeys(found + [_change(name, before[name], after[name]) for name in changed]))
 
 
 def _change(name: str, before: str, after: str) -> str:
@@ -127,23 +113,12 @@ def _change(name: str, before: str, after: str) -> str:
     return f"{name} was {before} and is now {after}"
 
 
-def whole_model(model: dict[str, Any]) -> dict[str, Any]:
-    """With the settings of a stack that release 1 did not store."""
-    mixers = ["attention"] if model.get("name") == "gpt" else []
-    later = {"mixers": mixers, "mixer_options": {}, "without_mlp": ["mamba2"]}
-    return later | ({"context": 1024, "head_bias": True} if model.get("name") == "ssm" else {}) | model
-
-
 def _binding(settings: dict[str, Any]) -> dict[str, str]:
     values = arrays.flatten({name: value for name, value in settings.items() if name not in _FREE})
     # An option that is left out has its default, so the options count as one value.
     values = {name: value for name, value in values.items() if not name.startswith("model.mixer_options.")}
-    model = whole_model(settings["model"])
-    values |= {
-        f"model.{name}": model[name]
-        for name in ("mixers", "mixer_options", "without_mlp", "head_bias")
-        if name in model
-    }
+    values["model.mixer_options"] = settings["model"].get("mixer_options", {})
+    values["data.reading"] = settings["data"]["reading"]  # no hash shows how records were read
     values["stages"] = [stage["name"] for stage in settings["stages"]]
     for stage in settings["stages"]:
         own = arrays.flatten(stage).items()

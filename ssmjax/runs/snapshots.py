@@ -78,7 +78,7 @@ class Frozen:
     """The parts that a stage's checkpoints store outside themselves. All of those checkpoints share this object."""
 
     parts: tuple[str, ...] = ()
-    folder: str = ""  # known from the first save on, so that later ones need not hash and check the weights again
+    folder: str = ""  # known from the first save on, so that later ones need not hash the weights again
 
 
 @dataclass
@@ -136,7 +136,7 @@ class Snapshots:
         for name, named in checkpoint.folders().items():
             shards.write(self.folder / "partial" / name, named, process)
 
-    def save(self, manifest: Manifest, checkpoint: Checkpoint) -> None:
+    def save(self, manifest: Manifest, checkpoint: Checkpoint, reporter: Reporter | None = None) -> None:
         """A sharded one needs `begin` first, and then `save_shards` in every process."""
         partial, is_sharded = self.folder / "partial", checkpoint.is_sharded()
         try:
@@ -147,8 +147,7 @@ class Snapshots:
                 (shards.join if is_sharded else _write_arrays)(partial / name, named)
             record = {**finite_or_none(dataclasses.asdict(checkpoint.progress)), "checksums": _checksums(partial)}
             if (frozen := checkpoint.frozen).parts:
-                if not (frozen.folder and (self.folder.with_name(FROZEN) / frozen.folder / _CHECKSUMS).exists()):
-                    frozen.folder = self._keep_frozen({part: checkpoint.weights[part] for part in frozen.parts})
+                self.keep_frozen(checkpoint.weights, frozen, reporter or Reporter())
                 record[FROZEN] = frozen.folder
             (partial / _RECORD).write_text(json.dumps(record | {"checksum": _own_checksum(record)}, indent=2))
             for path in [*partial.rglob("*"), partial]:
@@ -158,12 +157,17 @@ class Snapshots:
         finally:
             shutil.rmtree(partial, ignore_errors=True)
 
-    def _keep_frozen(self, weights: arrays.Params) -> str:
-        """Write them, unless they are there and whole. Returns their folder's name."""
-        folder = self.folder.with_name(FROZEN) / arrays.digest(weights)[:16]
+    def keep_frozen(self, weights: arrays.Params, frozen: Frozen, reporter: Reporter) -> None:
+        """Write the frozen parts of `weights`, unless they are there and whole. No checkpoint opens without them."""
+        weights = {part: weights[part] for part in frozen.parts}
+        was_written = bool(frozen.folder)
+        frozen.folder = frozen.folder or arrays.digest(weights)[:16]
+        folder = self.folder.with_name(FROZEN) / frozen.folder
         try:
             _check_frozen(folder)
         except UNREADABLE:
+            if was_written or folder.exists():
+                reporter.warn(f"The run's {FROZEN}/{folder.name} was damaged, so it is written again. Check the disk.")
             shutil.rmtree(folder.parent / "partial", ignore_errors=True)
             _write_arrays(partial := folder.parent / "partial", arrays.flatten(weights))
             write_atomically(partial / _CHECKSUMS, json.dumps(_checksums(partial)).encode())
@@ -171,7 +175,6 @@ class Snapshots:
                 sync(path)
             shutil.rmtree(folder, ignore_errors=True)
             sync(partial.rename(folder).parent)
-        return folder.name
 
     def prune(self, settings: SaveSettings) -> None:
         paths = self.paths()
@@ -193,7 +196,8 @@ class Snapshots:
                 reporter.warn(f"{fault}, so it is passed over.")
             return snapshot
         first = next(iter(faults.values()))
-        raise UserError(f"{first}, and there is no whole checkpoint to use instead. Restore one from a copy.")
+        again = ", or repeat the `train` command, whose --init-from has those weights" * ("frozen weights" in first)
+        raise UserError(f"{first}, and there is no whole checkpoint to use instead. Restore one from a copy{again}.")
 
     def _candidates(self, which: str) -> list[Path]:
         paths = self.paths()
@@ -256,8 +260,7 @@ def _write_arrays(folder: Path, named: dict[str, np.ndarray]) -> None:
 def _read(path: Path, to_train: bool) -> Checkpoint:
     manifest, (progress, checksums, frozen) = Manifest.read(path.parents[1]), _read_record(path)
     _check_files(path, checksums)
-    # Those of release 1 have no copy, and its runs no identity.
-    saved_by = dataclasses.replace(manifest, identity=None)
+    saved_by = dataclasses.replace(manifest, identity="")  # a checkpoint without a copy predates identities
     if _COPY in checksums:
         saved_by = Manifest.parse((path / _COPY).read_bytes(), path / _COPY)
     if saved_by.identity != manifest.identity:

@@ -15,13 +15,15 @@ import time
 from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack
+from pathlib import Path
 from typing import Any
 
 import jax
 
 from ssmjax.errors import RunError
-from ssmjax.files import pinned
+from ssmjax.files import pinned, write_atomically
 from ssmjax.hardware import hosts
+from ssmjax.reporting import Reporter
 from ssmjax.runs.folder import RunFolder
 from ssmjax.runs.logs import Logs
 from ssmjax.runs.manifest import Manifest
@@ -32,11 +34,15 @@ from ssmjax.settings.schema import SaveSettings, StageSettings
 class Writer:
     """Without a folder it writes nothing, as for a profile. All processes of a run but the first write only shards."""
 
-    def __init__(self, folder: RunFolder | None, start: Checkpoint, settings: SaveSettings) -> None:
+    def __init__(
+        self, folder: RunFolder | None, start: Checkpoint, settings: SaveSettings, reporter: Reporter | None = None
+    ) -> None:
+        self._reporter = reporter or Reporter()
         self._folder, self._settings, self._saved_at = folder, settings, time.monotonic()
         claimed, self._held = folder if hosts.is_leader() else None, ExitStack()
         self._logs = claimed and Logs(claimed.locked(), start.progress.metrics_lines, start.progress.sample_lines)
         self._manifest = claimed and Manifest.read(claimed.locked())
+        self._fixed_files = _fixed_files(claimed.locked()) if claimed else {}
         self._place = folder and (folder.locked() if claimed else self._held.enter_context(pinned(folder.path)))
         self._worker = ThreadPoolExecutor(1, "save")
         self._pending: Future[None] | None = None
@@ -121,6 +127,19 @@ class Writer:
     def _save(self, checkpoint: Checkpoint, prune: bool) -> None:
         assert self._folder and self._logs and self._manifest
         self._logs.sync()
-        Snapshots(self._folder.locked()).save(self._manifest, checkpoint)
+        self._mend(self._folder.locked())
+        Snapshots(self._folder.locked()).save(self._manifest, checkpoint, self._reporter)
         if prune:
             Snapshots(self._folder.locked()).prune(self._settings)
+
+    def _mend(self, run: Path) -> None:
+        for name, content in self._fixed_files.items():
+            if not (run / name).is_file() or (run / name).read_bytes() != content:
+                self._reporter.warn(f"The run's {name} was damaged, so it is written again. Check the disk.")
+                (run / name).parent.mkdir(parents=True, exist_ok=True)
+                write_atomically(run / name, content)
+
+
+def _fixed_files(run: Path) -> dict[Path, bytes]:
+    """What is written once, and without which no checkpoint could be opened."""
+    return {it.relative_to(run): it.read_bytes() for it in [*run.glob("tokenizer/*.json"), *run.glob("code/*/*.py")]}

@@ -1,7 +1,6 @@
 """Finds a recipe, applies the user's changes to it, and validates the result."""
 
 import dataclasses
-import json
 import os
 import re
 from collections.abc import Mapping, Sequence
@@ -20,11 +19,11 @@ Recipe = (
 
 _PACKAGE = Path(__file__).parents[1]
 # A wheel carries the recipes inside the package; a checkout has them beside it.
-_FOLDER = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
+FOLDER = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
 
 
 def built_in() -> dict[str, Path]:
-    return dict(sorted((path.stem.replace("_", "-"), path) for path in _FOLDER.glob("[a-z]*.py")))
+    return dict(sorted((path.stem.replace("_", "-"), path) for path in FOLDER.glob("[a-z]*.py")))
 
 
 def list_recipes() -> dict[str, str]:
@@ -54,11 +53,6 @@ def read_recipe(recipe: Recipe) -> dict[str, Any]:
     if not build(Settings, written).stages:
         raise UserError(f"{source} has no stages. Give the recipe a list of them under 'stages'.")
     return written
-
-
-def release_1_recipe(name: str) -> dict[str, Any] | None:
-    """Later runs store the built-in recipe that they began with. Those of release 1 find theirs here."""
-    return json.loads((_FOLDER / "release_1.json").read_bytes()).get(name)
 
 
 def load_recipe(

@@ -1,0 +1,92 @@
+"""Brings what an earlier release stored up to date as it is opened, so that no other code needs to know its age.
+
+This happens in memory, since a checkpoint's copy of `run.json` has a checksum. When a default changes, or a new
+setting's default is not what the code did before, add the old value to `_FORMER_DEFAULTS`.
+"""
+
+import copy
+import dataclasses
+import json
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from ssmjax.settings import recipes
+from ssmjax.settings.schema import Settings
+from ssmjax.settings.validation import build
+
+RELEASE = 3
+
+_STACK = {"mixer_options": {}, "without_mlp": ["mamba2"]}
+# By the last release that had them, oldest first. A group is "data", "model NAME" or "objective NAME".
+_FORMER_DEFAULTS: dict[int, dict[str, dict[str, Any]]] = {
+    1: {
+        "data": {"reading": 1},
+        "model ssm": {**_STACK, "mixers": [], "context": 1024, "head_bias": True},
+        "model gpt": {**_STACK, "mixers": ["attention"]},
+    },
+    2: {
+        "data": {"split": "end", "separator": ""},
+    },
+}
+
+
+def description(stored: Mapping[str, Any]) -> dict[str, Any]:
+    """The content of a `run.json`. Whatever is malformed stays so, for validation to name."""
+    release = stored.get("release", 2 if stored.get("identity") else 1)  # the first two did not record their number
+    current = {**stored, "release": release}
+    if isinstance(stored.get("settings"), dict):
+        current["settings"] = settings(stored["settings"])
+    if release == 1:
+        current["identity"] = ""
+        _ignore_adam_weight_decay(_group(current, "settings"))
+        if stored.get("built_in_recipe") is None:
+            released = json.loads((recipes.FOLDER / "release_1.json").read_bytes())
+            current["built_in_recipe"] = released.get(str(stored.get("recipe")))
+    return current
+
+
+def settings(stored: dict[str, Any], release: int = 1) -> dict[str, Any]:
+    """A run's or an export's settings. Those are stored in full, so one that is absent did not exist yet."""
+    values = copy.deepcopy(stored)
+    values.setdefault("data", {})
+    for former in (groups for last, groups in _FORMER_DEFAULTS.items() if last >= release):
+        for name, group in _groups(values):
+            for setting, value in former.get(name, {}).items():
+                group.setdefault(setting, copy.deepcopy(value))
+    return values
+
+
+def command(requested: Settings, recipe: Mapping[str, Any], changes: Mapping[str, Any], release: int) -> Settings:
+    """What `recipe` with dotted `changes`, which mean `requested` today, meant to the release that began a run."""
+    values = dataclasses.asdict(requested)
+    in_recipe = recipe.get("data", {})
+    values["data"] = {name: it for name, it in values["data"].items() if name in in_recipe or f"data.{name}" in changes}
+    values = settings(values, release)
+    if release == 1:
+        _ignore_adam_weight_decay(values)
+    return build(Settings, values)
+
+
+def _ignore_adam_weight_decay(values: dict[str, Any]) -> None:
+    """Release 1 obeyed it only in an optimizer that was split in two."""
+    for stage in _stages(values):
+        optimizer = _group(stage, "optimizer")
+        if optimizer.get("name") != "muon" and optimizer.get("adam_learning_rate") is None:
+            optimizer["adam_weight_decay"] = optimizer.get("weight_decay", 0.0)
+
+
+def _groups(values: dict[str, Any]) -> Iterator[tuple[str, dict[str, Any]]]:
+    yield "data", _group(values, "data")
+    for kind, owner in [("model", values), *(("objective", stage) for stage in _stages(values))]:
+        group = _group(owner, kind)
+        yield f"{kind} {group.get('name')}", group
+
+
+def _stages(values: dict[str, Any]) -> list[dict[str, Any]]:
+    stages = values.get("stages")
+    return [it for it in stages if isinstance(it, dict)] if isinstance(stages, list | tuple) else []
+
+
+def _group(owner: dict[str, Any], name: str) -> dict[str, Any]:
+    group = owner.get(name)
+    return group if isinstance(group, dict) else {}
