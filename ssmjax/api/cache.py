@@ -81,7 +81,7 @@ def _remove(entry: Path) -> int:
     """A run that has the tokens open keeps them until it ends."""
     size = _size(entry)
     if entry.is_dir():
-        with filelock.FileLock(entry / store.LOCK_FILE, blocking=False):
+        with filelock.FileLock(store.cache_lock(entry), blocking=False):
             shutil.rmtree(entry)
     else:
         os.unlink(entry)

@@ -59,7 +59,7 @@ def cache(
 
 
 def _what_was_read(source: Mapping[str, Any]) -> list[tuple[str, str]]:
-    held_out = "the end of that" if source["validation"] and source["train_files"] else ""
+    held_out = "a held-out part of that" if source["validation"] and source["train_files"] else ""
     known = {name: "" if source[name] is None else f"{source[name]:,}" for name in ("documents", "unknown_tokens")}
     return [
         ("source", source["name"] and f"{source['name']}, for {source['share']:.0%} of the rows, in {source['path']}"),

@@ -18,7 +18,7 @@ from ssmjax.data.tokenizers.extending import with_tokens
 from ssmjax.data.tokenizers.simple import CharacterTokenizer
 from ssmjax.errors import RunError, UserError
 from ssmjax.files import cache_folder
-from ssmjax.formats.sources import Files, Purpose, Source, find_files
+from ssmjax.formats.sources import Files, Purpose, Source, find_files, predates_checks
 from ssmjax.formats.token_files import NANOGPT_FILES
 from ssmjax.reporting import Quiet, Reporter
 from ssmjax.settings.schema import DataSettings
@@ -121,8 +121,11 @@ def choose_files(settings: DataSettings, reporter: Reporter, purpose: Purpose = 
     held_out = {source.digest for source in validation}
     if shared := [source for source in train if source.digest in held_out]:
         others = [source for source in train if source.digest not in held_out]
-        outcome = "It is left out of training." if others else "Validation loss will only show what was memorised."
-        reporter.warn(f"{_names(shared)}: named as both training and validation data. {outcome}")
+        both = f"{_names(shared)}: named as both training and validation data."
+        if others:
+            reporter.note(f"{both} It is left out of training.")
+        elif not predates_checks(settings):
+            raise UserError(f"{both} Leave --val-data out, and some of it is held out of training.")
         train, left_out = others or train, left_out | {it.path: "also validation data" for it in shared}
     used = {it.path for it in train + validation}
     left_out = {path: reason for path, reason in left_out.items() if path not in used}
@@ -138,6 +141,7 @@ def _data_key(builder: Builder) -> str:
         [settings.field, settings.encoding, settings.token_bits],
         [float(settings.validation_fraction), settings.validation_limit],
         *([[settings.join_rows, settings.special_tokens]] if settings.reading > 1 else []),
+        *([] if predates_checks(settings) else [[settings.split, settings.separator]]),
     )
 
 
@@ -146,8 +150,9 @@ def learn_shared(builders: list[Builder], shares: list[float]) -> Tokenizer:
     settings = builders[0].settings
     mark = f"shared-{_key(list(map(_data_key, builders)), shares, settings.tokenizer, *settings.add_tokens)}"
     for found in cache_folder("tokens").glob(f"*/{mark}"):
-        if (corpus := _cached(found.parent, None)) and corpus.tokenizer.name == found.read_text("ascii"):
-            return corpus.tokenizer
+        with suppress(OSError):  # it may be pruned at any moment
+            if (corpus := _cached(found.parent, None)) and corpus.tokenizer.name == found.read_text("ascii"):
+                return corpus.tokenizer
     while True:
         tokenizer = learn(builders, shares)
         made = [_through_cache(it, tokenizer) for it in builders]
@@ -158,44 +163,59 @@ def learn_shared(builders: list[Builder], shares: list[float]) -> Tokenizer:
             return tokenizer
 
 
-def _through_cache(builder: Builder, tokenizer: Tokenizer | None) -> tuple[Corpus, Path]:
-    settings, data_key = builder.settings, _data_key(builder)
-    cache = cache_folder("tokens")
+def _origin(builder: Builder, tokenizer: Tokenizer | None) -> str:
+    settings = builder.settings
     tokenizer_key = _key(tokenizer.fingerprint) if tokenizer else _key(settings.tokenizer, *settings.add_tokens)
-    folder = cache / f"{data_key}-{tokenizer_key}"
+    return f"{_data_key(builder)}-{tokenizer_key}"
+
+
+def _through_cache(builder: Builder, tokenizer: Tokenizer | None) -> tuple[Corpus, Path]:
+    cache = cache_folder("tokens")
+    folder = cache / _origin(builder, tokenizer)
     with _writing(cache, "Free some space, or set SSMJAX_CACHE to another folder."):
         # A resumed run brings a tokenizer that was learned, and so filed under its name, the first time.
-        for entry in sorted(cache.glob(f"{data_key}-*")) if tokenizer else [folder]:
+        for entry in sorted(cache.glob(f"{_data_key(builder)}-*")) if tokenizer else [folder]:
             if corpus := _cached(entry, tokenizer):
                 with suppress(OSError):  # a cache may be read-only
                     os.utime(entry)  # for pruning by age
+                    store.keep_as_private_as(_paths(builder), entry)  # a source may have become private since
                 return corpus, entry
-        with store.locked(folder, builder.reporter):
+        with store.locked(folder, store.cache_lock(folder), builder.reporter):
             # Whoever held the lock before may have done the work.
-            corpus = _cached(folder, tokenizer) or _build(builder, tokenizer, folder)
-            (folder / SOURCES_FILE).write_text(f"{_names(builder.train)} ({corpus.tokenizer.name})", "utf-8", "replace")
-            return corpus, folder
+            return _cached(folder, tokenizer) or _build(builder, tokenizer, folder, is_listed=True), folder
 
 
 def _cached(folder: Path, tokenizer: Tokenizer | None) -> Corpus | None:
-    if tokenizer is None or store.was_made_with(folder, tokenizer):
+    if tokenizer is None or store.recorded(folder, "tokenizer_fingerprint") == tokenizer.fingerprint:
         with suppress(UserError):  # a missing or damaged entry is simply built again
             return store.open_store(folder, tokenizer)
     return None
 
 
 def _into_folder(builder: Builder, tokenizer: Tokenizer | None, out: Path) -> tuple[Corpus, Path]:
+    def check() -> None:
+        """A store may be the only copy of its text, so only the same data may be written over it."""
+        if not store.is_vacant(out) and store.recorded(out, "origin") != _origin(builder, tokenizer):
+            found = "holds another token store" if store.is_store(out) else "exists and is not a token store"
+            raise UserError(f"{out} {found}. Choose a new or empty folder for --out, or delete that one yourself.")
+
     with _writing(out, "Free some space, or choose another --out."):
-        if not store.may_write(out):
-            raise UserError(f"{out} exists and is not a token store. Choose a new or empty folder for --out.")
-        with store.locked(out, builder.reporter):
+        check()  # before a lock is left in a stranger's folder
+        with store.locked(out, out / store.LOCK_FILE, builder.reporter):
+            check()
             return _build(builder, tokenizer, out), out
 
 
-def _build(builder: Builder, tokenizer: Tokenizer | None, folder: Path) -> Corpus:
-    with store.staging(folder) as partial:
-        builder.build(partial, tokenizer)
+def _build(builder: Builder, tokenizer: Tokenizer | None, folder: Path, is_listed: bool = False) -> Corpus:
+    with store.staging(folder, _paths(builder)) as partial:
+        used = builder.build(partial, tokenizer, _origin(builder, tokenizer))
+        if is_listed:
+            (partial / SOURCES_FILE).write_text(f"{_names(builder.train)} ({used.name})", "utf-8", "replace")
     return store.open_store(folder, tokenizer)
+
+
+def _paths(builder: Builder) -> list[Path]:
+    return [it.path for it in builder.train + builder.validation if not isinstance(it, BuiltinSource)]
 
 
 @contextmanager

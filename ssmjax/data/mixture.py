@@ -1,6 +1,7 @@
 """Several sources with weights. Each has its own store and its own held-out text, and all share a tokenizer."""
 
 import dataclasses
+import math
 import os
 import re
 from pathlib import Path
@@ -12,6 +13,8 @@ from ssmjax.data.tokenizers import Tokenizer, is_learned
 from ssmjax.errors import UserError
 from ssmjax.reporting import Reporter
 from ssmjax.settings.schema import DataSettings
+
+_LEAST_SHARE = 1e-15
 
 
 class Ingredient(NamedTuple):
@@ -29,6 +32,12 @@ def split_settings(settings: DataSettings) -> dict[str, tuple[float, DataSetting
         raise UserError(f"data.weights has {len(weights)} weights for {len(paths)} sources. Give one for each --data.")
     if held_out and len(held_out) != len(paths):
         raise UserError("Each source of a mixture has its own validation. Give one --val-data for each, or none.")
+    # Scaling by a power of two keeps their sum finite, and changes no share.
+    exponent = math.frexp(max(weights))[1]
+    weights = tuple(math.ldexp(it, -exponent) for it in weights)
+    if min(weights) < _LEAST_SHARE * sum(weights):
+        unread = paths[weights.index(min(weights))]
+        raise UserError(f"data.weights gives {unread} too small a share for it ever to be read. Raise its weight.")
     found: dict[str, tuple[float, DataSettings]] = {}
     for number, (path, weight) in enumerate(zip(paths, weights, strict=True)):
         own = dataclasses.replace(settings, paths=(path,), validation_paths=held_out[number : number + 1], weights=())

@@ -17,6 +17,7 @@ from ssmjax.data.overlap import shared_fraction
 from ssmjax.data.tokenizers import Tokenizer, named_tokenizer
 from ssmjax.data.tokenizers.extending import with_tokens
 from ssmjax.errors import UserError
+from ssmjax.formats.sources import predates_checks
 from ssmjax.formats.streams import reading
 from ssmjax.reporting import Reporter
 from ssmjax.settings.schema import Settings, StageSettings
@@ -32,6 +33,7 @@ class RunData:
             tokenizer = with_tokens(named_tokenizer(settings.data.tokenizer), settings.data.add_tokens)
         self.tokenizer = sources[0].corpus.tokenizer if sources else cast(Tokenizer, tokenizer)
         self.hashes, self._sizes = {"tokenizer": self.tokenizer.fingerprint}, []
+        self._guessed: dict[str, str | None] = {}
         for number, (name, share, corpus) in enumerate(sources, 1):
             which = f" of source {number}" if name else ""
             self.hashes[f"training data{which}"] = corpus.train_hash
@@ -46,6 +48,10 @@ class RunData:
 
     def __str__(self) -> str:
         return f"{', '.join(self._sizes) or 'data drawn from the seed'} ({self.tokenizer.name})"
+
+    def recognise(self, recorded: dict[str, str]) -> None:
+        """Keep the hashes that a run recorded for these records when it guessed the encoding that is now named."""
+        self.hashes |= {name: it for name, it in recorded.items() if it == self._guessed.get(name)}
 
     def held_out(self, shortest_row: int) -> HeldOut:
         if not self.sources:
@@ -72,9 +78,10 @@ class RunData:
         whole = dataclasses.replace(self._settings, paths=stage.paths, validation_paths=(), validation_fraction=0)
         corpus = load_corpus(whole, self._reporter, self.tokenizer)
         if (share := max(shared_fraction(corpus.train, it.corpus.validation) for it in self.sources)) >= 0.1:
-            self._reporter.warn(
-                f"The data of stage {stage.name} holds {share:.0%} of the validation text. Take that out."
-            )
+            leak = f"The data of stage {stage.name} holds {share:.0%} of the validation text. Take that out"
+            if not predates_checks(self._settings):
+                raise UserError(f"{leak}, or give --val-data other text.")
+            self._reporter.warn(f"{leak}.")
         self.hashes[f"data of stage {stage.name}"] = corpus.train_hash
         return [Ingredient("", 1, corpus)]
 
@@ -89,5 +96,6 @@ class RunData:
             raise UserError(f"Stage {stage.name} trains on records. Give it a JSONL file with {option}.")
         examples = load_examples(data, self.tokenizer, make, self._reporter)
         self.hashes[f"data of stage {stage.name}"] = examples.digest
+        self._guessed[f"data of stage {stage.name}"] = examples.guessed_digest
         self._sizes.append(f"{len(examples.train):,} training and {len(examples.validation):,} held-out examples")
         return examples

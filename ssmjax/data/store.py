@@ -5,16 +5,17 @@ import json
 import os
 import shutil
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
+from typing import Any
 
 import msgspec
 import numpy as np
 
 from ssmjax.data.tokenizers import Tokenizer, load_tokenizer
 from ssmjax.errors import UserError
-from ssmjax.files import write_atomically
+from ssmjax.files import cache_folder, limit_readers, write_atomically
 from ssmjax.reporting import Reporter
 
 FORMAT_VERSION = 1
@@ -59,69 +60,92 @@ def is_store(folder: Path) -> bool:
     return os.path.isfile(folder / MANIFEST_FILE)
 
 
-def may_write(folder: Path) -> bool:
-    """Whether `folder` is new, a store, or empty but for what an interrupted write left."""
+def is_vacant(folder: Path) -> bool:
+    """Whether `folder` is new, or empty but for what an interrupted write or macOS's Finder left."""
     if not folder.is_dir():
         return not folder.exists()
     names = {entry.name for entry in folder.iterdir()}
-    return is_store(folder) or _STAGING_FOLDER in names or names <= {LOCK_FILE}
+    return names <= {LOCK_FILE, ".DS_Store"} or (_STAGING_FOLDER in names and not is_store(folder))
 
 
 def id_type(tokenizer: Tokenizer) -> np.dtype:
     return np.min_scalar_type(tokenizer.vocabulary_size - 1).newbyteorder("<")
 
 
-def was_made_with(folder: Path, tokenizer: Tokenizer) -> bool:
+def _manifest(folder: Path) -> dict[str, Any]:
+    """Brought up to date, in memory. Nothing else needs to know which release wrote a store."""
+    manifest = json.loads((folder / MANIFEST_FILE).read_bytes())
+    if manifest["format"] > FORMAT_VERSION:
+        raise UserError(f"The token store {folder} was written by a newer ssmjax. Upgrade to read it.")
+    return {"reading": {}, "origin": None} | manifest
+
+
+def recorded(folder: Path, name: str) -> Any:
+    """One entry of the manifest, or None if that cannot be read."""
     try:
-        return json.loads((folder / MANIFEST_FILE).read_bytes())["tokenizer_fingerprint"] == tokenizer.fingerprint
-    except (OSError, ValueError, LookupError, TypeError):
-        return False
+        return _manifest(folder)[name]
+    except (OSError, ValueError, LookupError, TypeError, UserError):
+        return None
 
 
 def open_store(folder: Path, tokenizer: Tokenizer | None = None) -> Corpus:
     """Map a store, having checked its ids and its tokenizer (or the one given) against the manifest."""
     try:
-        manifest = json.loads((folder / MANIFEST_FILE).read_bytes())
-        if manifest["format"] > FORMAT_VERSION:
-            raise UserError(f"The token store {folder} was written by a newer ssmjax. Upgrade to read it.")
+        manifest = _manifest(folder)
         tokenizer = tokenizer or load_tokenizer(folder)
         corpus = _map(folder, tokenizer, manifest["train_tokens"], dict(manifest["warnings"]))
-        corpus = replace(corpus, reading=msgspec.convert(manifest.get("reading", {}), Reading, str_keys=True))
+        corpus = replace(corpus, reading=msgspec.convert(manifest["reading"], Reading, str_keys=True))
         if any(manifest[key] != value for key, value in _facts(corpus).items()):
             raise ValueError("its content does not match its hashes")
+    except PermissionError as error:
+        raise UserError(f"Cannot read {error.filename}: {error.strerror}. Ask its owner to share it.") from error
     except (OSError, ValueError, LookupError, TypeError, msgspec.ValidationError) as error:
-        raise UserError(f"The token store {folder} is damaged ({error}). Run ssmjax prepare again.") from error
+        raise UserError(f"The token store {folder} is damaged ({error}). Prepare a new one.") from error
     return corpus
 
 
+def cache_lock(entry: Path) -> Path:
+    """Outside the entry, so that pruning never deletes a lock. Entries share these, which bounds their number."""
+    return cache_folder("locks") / entry.name[:3]
+
+
 @contextmanager
-def locked(folder: Path, reporter: Reporter) -> Iterator[None]:
+def locked(folder: Path, lock_file: Path, reporter: Reporter) -> Iterator[None]:
     """Be the folder's only writer. The system frees the lock of a process that is killed."""
     from filelock import FileLock, Timeout
 
-    folder.mkdir(parents=True, exist_ok=True)
-    lock = FileLock(folder / LOCK_FILE)
+    lock = FileLock(lock_file)  # which makes the folder that it is in
     try:
         held = lock.acquire(blocking=False)
     except Timeout:
         reporter.note(f"Waiting for another process that is writing {folder}.")
         held = lock.acquire()
     with held:
+        folder.mkdir(parents=True, exist_ok=True)
         yield
 
 
 @contextmanager
-def staging(folder: Path) -> Iterator[Path]:
+def staging(folder: Path, sources: Iterable[Path]) -> Iterator[Path]:
     """An empty folder whose files replace the locked `folder`'s if all goes well, the manifest last."""
     partial = folder / _STAGING_FOLDER
     shutil.rmtree(partial, ignore_errors=True)
-    partial.mkdir()
+    partial.mkdir(mode=0o700)
     try:
         yield partial
+        keep_as_private_as(sources, partial)
         for file in sorted(partial.iterdir(), key=lambda file: file.name == MANIFEST_FILE):
             file.replace(folder / file.name)
     finally:
         shutil.rmtree(partial, ignore_errors=True)
+
+
+def keep_as_private_as(sources: Iterable[Path], folder: Path) -> None:
+    """Close the store's files to all who cannot read every source. Its tokenizer, too, tells of the text."""
+    limit_readers(folder / TOKENS_FILE, map(str, sources))
+    for file in folder.iterdir():
+        with suppress(OSError):  # some drives have no permissions
+            shutil.copymode(folder / TOKENS_FILE, file)
 
 
 def append_tokens(folder: Path, blocks: Iterable[np.ndarray], tokenizer: Tokenizer) -> int:
@@ -138,11 +162,13 @@ def map_tokens(folder: Path, tokenizer: Tokenizer) -> np.ndarray:
     return np.memmap(folder / TOKENS_FILE, id_type(tokenizer), mode="r")
 
 
-def seal(folder: Path, tokenizer: Tokenizer, train_tokens: int, warnings: Warnings, reading: Reading) -> None:
-    """Finish a store whose first `train_tokens` ids are for training and the rest for validation."""
+def seal(
+    folder: Path, tokenizer: Tokenizer, train_tokens: int, warnings: Warnings, reading: Reading, origin: str
+) -> None:
+    """Finish a store whose first `train_tokens` ids are for training. `origin` is a hash of all that made it."""
     tokenizer.save(folder)
     facts = _facts(_map(folder, tokenizer, train_tokens, warnings))
-    manifest = {"format": FORMAT_VERSION, **facts, "warnings": warnings, "reading": asdict(reading)}
+    manifest = {"format": FORMAT_VERSION, **facts, "warnings": warnings, "reading": asdict(reading), "origin": origin}
     write_atomically(folder / MANIFEST_FILE, json.dumps(manifest, indent=2).encode())
 
 

@@ -81,27 +81,24 @@ def read_questions(task: str, settings: DataSettings, reporter: Reporter) -> Ite
     lists = [it.path for it in sources if it.path.suffix.lower() == ".lst"]
     sources = [it for it in sources if it.path not in lists]
     for source in sources:
-        listener = Listener(warn=lambda message, path=source.path: reporter.warn(f"{path}: {message}"))  # type: ignore[misc]
-        records = _records(task, source, settings, listener)
+        records = _records(task, source, settings)
         if task == "piqa":
             beside = source.path.with_name(f"{source.path.name.partition('.json')[0]}-labels.lst")
             labels = lists[0] if len(lists) == len(sources) == 1 else beside
-            records = _with_labels(records, labels, settings.encoding, listener)
+            records = _with_labels(records, labels, settings.encoding)
         for place, record in records:
             with blaming(place):
                 yield place, TASKS[task](record)
 
 
-def _records(task: str, source: Source, settings: DataSettings, listener: Listener) -> Iterator[tuple[Place, Record]]:
+def _records(task: str, source: Source, settings: DataSettings) -> Iterator[tuple[Place, Record]]:
     if task == "lambada" and source.kind == "text":  # its authors published a passage on each line
-        lines = _lines(source.path, settings.encoding, listener)
+        lines = _lines(source.path, settings.encoding)
         return ((Place(source.path, "line", number), {"text": line}) for number, line in lines)
-    return source.records(settings, listener)
+    return source.records(settings, Listener())
 
 
-def _with_labels(
-    records: Iterator[tuple[Place, Record]], path: Path, encoding: str, listener: Listener
-) -> Iterator[tuple[Place, Record]]:
+def _with_labels(records: Iterator[tuple[Place, Record]], path: Path, encoding: str) -> Iterator[tuple[Place, Record]]:
     """PIQA's authors keep the answers in a file of their own."""
     first = list(itertools.islice(records, 1))
     if not first or "label" in first[0][1] or "goal" not in first[0][1]:
@@ -111,14 +108,14 @@ def _with_labels(
         raise UserError(
             f"{first[0][0].path} holds no answers. Put {path.name} beside it, or name that with --data too."
         )
-    labels = [label for _, label in _lines(path, encoding, listener)]
+    labels = [label for _, label in _lines(path, encoding)]
     if len(labels) != len(questions):
         raise UserError(f"{path} has {len(labels):,} answers for {len(questions):,} questions. Give files that match.")
     return ((place, record | {"label": label}) for (place, record), label in zip(questions, labels, strict=True))
 
 
-def _lines(path: Path, encoding: str, listener: Listener) -> Iterator[tuple[int, str]]:
-    lines = "".join(read_text(path, encoding, listener)).split("\n")
+def _lines(path: Path, encoding: str) -> Iterator[tuple[int, str]]:
+    lines = "".join(read_text(path, encoding, Listener())).split("\n")
     return ((number, line.strip()) for number, line in enumerate(lines, 1) if line.strip())
 
 

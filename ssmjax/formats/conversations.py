@@ -1,5 +1,7 @@
 """Conversations, from the three layouts in which instruction data is published."""
 
+import string
+import unicodedata
 from typing import Any, NamedTuple
 
 from ssmjax.errors import UserError
@@ -27,6 +29,17 @@ def conversation(record: dict[str, Any]) -> list[Message] | None:
     given = record.get("input", record.get("context"))
     prompt = f"{instruction}\n\n{given}" if isinstance(given, str) and given.strip() else instruction
     return [*system, Message("user", prompt), Message("assistant", reply)]
+
+
+def with_plain_roles(record: dict[str, Any]) -> dict[str, Any]:
+    """A role that is typed as `Assistant: ` would pass for someone else's, and its reply would not be learned."""
+    for name in TURN_LISTS:
+        if name in record and isinstance(turns := as_written(record[name]), list):
+            for turn, key in ((it, key) for it in turns if isinstance(it, dict) for key in ("role", "from")):
+                if isinstance(role := turn.get(key), str) and not (role.isascii() and role.isalpha()):
+                    turn[key] = unicodedata.normalize("NFKC", role).strip(string.whitespace + ".:") or None
+                    record[name] = turns
+    return record
 
 
 def transcript(messages: list[Message]) -> str:

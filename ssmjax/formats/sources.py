@@ -10,9 +10,10 @@ from functools import cached_property
 from pathlib import Path
 from typing import Literal
 
-from ssmjax.errors import UserError
+from ssmjax.errors import UserError, blaming
 from ssmjax.files import RUN_LOCK
 from ssmjax.formats import splits, text, token_files
+from ssmjax.formats.conversations import with_plain_roles
 from ssmjax.formats.fields import Fields
 from ssmjax.formats.records import Place, Record, read_records
 from ssmjax.formats.streams import COMPRESSED_SUFFIXES, ZSTANDARD, Listener, read_blocks, reading
@@ -31,12 +32,21 @@ _OTHER_FORMATS = {
     rb"PK\x03\x04": "a zip archive or an office document. Unpack it, or save it as plain text or CSV",
     rb"(?s).{257}ustar[ \x00]": "a tar archive. Unpack it and name the folder",
     rb"\x80[\x02-\x05]": "a pickle, which could run code if loaded. Save its content as text or .npy",
-    rb"version https://git-lfs": "a Git LFS pointer. Fetch the real file with git lfs pull",
 }
+_TEXT_SUFFIXES = (".txt", ".text", ".md", *_CSV_SUFFIXES, *_JSON_SUFFIXES)
 
 
 class NotData(UserError):
     """A file of no kind that can be trained on. Inside a folder, it is skipped."""
+
+
+class Unreadable(NotData):
+    """A file that is meant as data, so that skipping it would lose text."""
+
+
+def predates_checks(settings: DataSettings) -> bool:
+    """Whether these are the settings of a run that release 1 or 2 began. It must resume on whatever those took."""
+    return settings.split == "end" and not settings.separator
 
 
 @dataclass(frozen=True)
@@ -54,16 +64,27 @@ class Source:
     def records(
         self, settings: DataSettings, listener: Listener, wanted: Collection[str] = ()
     ) -> Iterator[tuple[Place, Record]]:
-        return read_records(self.path, self.kind, settings, listener, wanted)
+        found = read_records(self.path, self.kind, settings, listener, wanted)
+        return found if predates_checks(settings) else ((place, with_plain_roles(it)) for place, it in found)
+
+    def is_running_text(self, settings: DataSettings) -> bool:
+        """Whether it is one stretch of text or ids, and not a table of records."""
+        return self.kind in ("text", "ids") or settings.join_rows
 
     def documents(self, settings: DataSettings, listener: Listener) -> Iterator[Iterable[str]]:
         """Each document as pieces of normalised text."""
+        separator = settings.separator
         if self.kind == "text":
-            yield text.read_text(self.path, settings.encoding, listener)
+            yield from text.read_documents(self.path, settings.encoding, separator, listener)
         elif settings.join_rows:
-            yield text.cut_into_pieces(it.removesuffix("\n") + "\n" for it in self._texts(settings, listener))
+            lines = (it.removesuffix("\n") + "\n" for it in self._texts(settings, listener))
+            yield from text.cut_into_documents(lines, separator)
         else:
-            yield from (text.cut_into_pieces([it]) for it in self._texts(settings, listener))
+            for found in self._texts(settings, listener):
+                if separator and separator in found:
+                    yield from text.cut_into_documents([found], separator)
+                else:  # much faster, for millions of records
+                    yield text.cut_into_pieces([found])
 
     def _texts(self, settings: DataSettings, listener: Listener) -> Iterator[str]:
         fields, empty, lines, rows = Fields(settings.field), 0, 0, 0
@@ -95,7 +116,7 @@ def find_files(patterns: Iterable[str], settings: DataSettings, reporter: Report
             try:
                 found.append(_recognise(path, settings))
             except NotData as error:
-                if path == base:
+                if path == base or (isinstance(error, Unreadable) and not predates_checks(settings)):
                     raise
                 skipped[path] = str(error)
         if not found:
@@ -105,8 +126,11 @@ def find_files(patterns: Iterable[str], settings: DataSettings, reporter: Report
             first = next(iter(skipped.values()))
             reporter.warn(f"Skipped {len(skipped):,} of the files in {pattern}. The first: {first}")
         files.left_out |= {path: why.removeprefix(f"{path} is ").partition(". ")[0] for path, why in skipped.items()}
-        if len(found) > 1 and settings.keep_splits and settings.reading > 1:
-            found = _by_split(found, base, purpose, files, reporter)
+        if len(found) > 1 and settings.keep_splits is not False and settings.reading > 1:
+            with blaming(base):
+                assigned = splits.assign({it.path.relative_to(base): it.kind for it in found}, settings.keep_splits)
+            split_of = {it: assigned[it.path.relative_to(base)] for it in found}
+            found = _by_split(split_of, base, purpose, files, reporter)
         if settings.field != DataSettings.field and all(it.kind == "text" for it in found):
             reporter.warn(
                 f"{pattern} is read as plain text, without data.field. If it is a table, set data.format=csv."
@@ -115,12 +139,13 @@ def find_files(patterns: Iterable[str], settings: DataSettings, reporter: Report
     return files
 
 
-def _by_split(found: list[Source], base: Path, purpose: Purpose, files: Files, reporter: Reporter) -> list[Source]:
+def _by_split(
+    split_of: dict[Source, splits.Split], base: Path, purpose: Purpose, files: Files, reporter: Reporter
+) -> list[Source]:
     """Those that serve the purpose. The others are added to `files`."""
-    assigned = splits.assign({it.path.relative_to(base): it.kind for it in found})
-    split_of = {it: assigned[it.path.relative_to(base)] for it in found}
+    found = list(split_of)
     order = ("train", "validation", "test") if purpose == "training" else ("validation", "test", "train")
-    chosen = next((split for split in order if split in assigned.values()), "other")
+    chosen = next((split for split in order if split in split_of.values()), "other")
     beside = "validation" if (purpose, chosen) == ("training", "train") else None
     files.validation += [it for it in found if split_of[it] == beside]
     if others := [it for it in found if split_of[it] not in (chosen, beside)]:
@@ -185,6 +210,8 @@ def _kind(path: Path, head: bytes, settings: DataSettings) -> Kind:
         return "parquet"
     if re.match(_ARROW, head) and settings.reading > 1:
         return "arrow"
+    if head.startswith(b"version https://git-lfs"):
+        raise Unreadable(f"{path} is a Git LFS pointer. Fetch the real file with git lfs pull.")
     for magic, description in _OTHER_FORMATS.items():
         if re.match(magic, head):
             raise NotData(f"{path} is {description}.")
@@ -195,9 +222,11 @@ def _kind(path: Path, head: bytes, settings: DataSettings) -> Kind:
         is_shard = head[:4] in token_files.SHARD_BITS and settings.reading > 1
         if not compressed and (settings.token_bits or nx.looks_like_nx(head) or is_shard):
             return "ids"
-        raise NotData(
-            f"{path} is not text. If it holds token ids, add --set data.token_bits=16 (or their width); "
-            "if it is text after all, add --set data.encoding=NAME."
+        offset = next((at for at, byte in enumerate(head) if byte < 32 and byte not in b"\t\n\r"), 0)
+        raise (Unreadable if suffix in _TEXT_SUFFIXES else NotData)(
+            f"{path} is not text. See byte 0x{head[offset]:02x} at offset {offset:,}. If it holds token ids, add "
+            "--set data.token_bits=16 (or their width); if it is text after all, name its encoding, as in "
+            "--set data.encoding=utf-16-le."
         )
     if settings.format != "auto":
         return settings.format

@@ -1,4 +1,4 @@
-"""Text in any ordinary encoding, read as a stream and brought to one normal form."""
+"""Text, read as a stream and brought to one normal form."""
 
 import codecs
 import itertools
@@ -6,8 +6,6 @@ import re
 import unicodedata
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-
-import charset_normalizer
 
 from ssmjax.errors import UserError
 from ssmjax.formats.streams import Listener, read_blocks
@@ -17,9 +15,13 @@ HEAD_BYTES = 1 << 13
 
 _CONTROL = re.compile("[\x00-\x06\x0e-\x19\x1c-\x1f]")  # not those that terminals and old editors leave in text
 _SURROGATE = re.compile("[\ud800-\udfff]")
-_STRAY_BYTE = re.compile("[\x00-\x7f]*+[\udc80-\udcff]")  # before any character that only UTF-8 would give
-_WESTERN_UTF8 = re.compile(rb"[\xc2\xc3][\x80-\xbf]|\xe2\x80[\x80-\xbf]")  # a file with both is damaged
-_MOST_MESS = 1.0  # the default, 0.2, refuses short Western texts
+_MARKS = {  # UTF-32's little-endian mark starts with UTF-16's
+    (codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE): "utf-32",
+    (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE): "utf-16",
+    (codecs.BOM_UTF8,): "utf-8",
+}
+_BLANK_LINES = re.compile(r"\A[ \t\n]*(\n|\Z)")
+_MOST_PADDING = 256  # spaces beside a separator
 _WORD_BREAKS = (re.compile(r"(?s).*\S(?= \S)"), re.compile(r"(?s).*\S(?=\s)"))
 
 
@@ -36,26 +38,23 @@ def normalise(text: str) -> str:
 
 def preview(head: bytes, encoding: str) -> str | None:
     """A rough reading of a file's first bytes, or None if they are not text."""
-    text = head.decode(_encoding_of(head, encoding) or "utf-8", errors="replace").lstrip("\ufeff")
+    text = head.decode(_encoding_of(head, encoding), errors="replace").lstrip("\ufeff")
     return None if len(_CONTROL.findall(text)) > 1 + len(text) / 50 else text
 
 
 def decode_file(path: Path, encoding: str, listener: Listener) -> Iterator[str]:
     """The file's characters, not yet normalised."""
-    blocks, end = read_blocks(path, listener), 0
-    block = next(blocks, b"")
-    while encoding == "auto" and block and block.isascii() and (end or b"\0" not in block):  # nothing to go by yet
-        yield block.decode()
-        end, block = end + len(block), next(blocks, b"")
-    block += next(blocks, b"")  # in case the first character that is not ASCII lies across the two
-    name = _encoding_of(block, encoding, is_start=not end) or "utf-8"
-    if name == "cp1252" and encoding == "auto":
-        listener.warn("not UTF-8, so read as Windows-1252. If that is wrong, add --set data.encoding=NAME.")
+    blocks = read_blocks(path, listener)
+    first = next(blocks, b"")
+    name = _encoding_of(first, encoding)
+    if name in ("utf-16", "utf-32") and not any(map(first.startswith, _MARKS)):
+        raise UserError(f"{path} has no byte-order mark. Name the order, as in --set data.encoding={name}-le.")
     decoder = codecs.getincrementaldecoder(name)()
+    end = 0
     try:
-        for each in itertools.chain([block], blocks, [b""]):
-            end += len(each)
-            yield decoder.decode(each, final=not each)
+        for block in itertools.chain([first], blocks, [b""]):
+            end += len(block)
+            yield decoder.decode(block, final=not block)
     except UnicodeDecodeError as error:
         raise UserError(
             f"{path} is not {name} throughout: see byte 0x{error.object[error.start]:02x} at offset "
@@ -64,32 +63,25 @@ def decode_file(path: Path, encoding: str, listener: Listener) -> Iterator[str]:
         ) from None
 
 
-def _encoding_of(sample: bytes, named: str, is_start: bool = True) -> str | None:
-    """By a byte-order mark, else by the user, else by charset-normalizer. None: take it as UTF-8."""
-    marked = charset_normalizer.utils.identify_sig_or_bom(sample)[0] if is_start else None
-    if marked in ("utf_8", "utf_16", "utf_32"):
-        return marked.replace("_", "-")
-    if named != "auto":
-        try:
-            "a".encode(named, errors="replace")  # unlike a lookup, this refuses codecs that are not for text
-        except (LookupError, ValueError):
-            raise UserError(f"Unknown encoding {named!r}. Try --set data.encoding=cp1252 or utf-8.") from None
-        name = codecs.lookup(named).name
-        return name + ("-be" if sample.startswith(b"\0") else "-le") * (name in ("utf-16", "utf-32"))
-    # The library takes some valid UTF-8 for another encoding, so it is asked only about what cannot be UTF-8 text.
-    head = sample[:HEAD_BYTES]
-    if is_start and head.count(0) > 3 + len(head) / 32:
-        candidates, sample = ["utf_16_le", "utf_16_be"], head.decode("utf-16-le", "ignore").encode("utf-16-le")
-    elif _STRAY_BYTE.match(sample.decode(errors="surrogateescape")) and not _WESTERN_UTF8.search(sample):
-        candidates, sample = ["cp1252"], sample.replace(b"\x1b", b"")  # it takes a terminal's colours for damage
-    else:
-        return None
-    found = charset_normalizer.from_bytes(sample, cp_isolation=candidates, threshold=_MOST_MESS).best()
-    return found.encoding if found else None
+def _encoding_of(head: bytes, named: str) -> str:
+    """By a byte-order mark, else by the user, else UTF-8."""
+    if marked := next((name for marks, name in _MARKS.items() if head.startswith(marks)), None):
+        return marked
+    if named == "auto":
+        return "utf-8"
+    try:
+        "a".encode(named, errors="replace")  # unlike a lookup, this refuses codecs that are not for text
+    except (LookupError, ValueError):
+        raise UserError(f"Unknown encoding {named!r}. Try --set data.encoding=cp1252 or utf-8.") from None
+    return codecs.lookup(named).name
 
 
 def read_text(path: Path, encoding: str, listener: Listener) -> Iterator[str]:
     return cut_into_pieces(_normalised(decode_file(path, encoding, listener)))
+
+
+def read_documents(path: Path, encoding: str, separator: str, listener: Listener) -> Iterator[Iterator[str]]:
+    return cut_into_documents(_normalised(decode_file(path, encoding, listener)), separator)
 
 
 def _normalised(texts: Iterable[str]) -> Iterator[str]:
@@ -110,6 +102,44 @@ def _may_join(before: str, character: str) -> bool:
     if before in "\r\ufeff" or character == "\ufeff":
         return True
     return korean_vowel_or_final or unicodedata.category(character).startswith("M")
+
+
+def cut_into_documents(texts: Iterable[str], separator: str) -> Iterator[Iterator[str]]:
+    """The pieces of each document. A line that holds only `separator` ends one, and is no part of any."""
+    parts = _separated(texts, separator) if separator else texts
+    for is_text, group in itertools.groupby(parts, lambda part: part is not None):
+        if is_text:
+            yield cut_into_pieces(filter(None, group))
+
+
+def _separated(texts: Iterable[str], separator: str) -> Iterator[str | None]:
+    """The text, with None in place of each separator's line and the empty lines after it."""
+    ending = re.compile(rf"{re.escape(separator)}[ \t]*$", re.MULTILINE)
+    held = ""  # a last line that may yet turn out to be a separator's
+    starts_line = True
+    follows_separator = False
+    for more in itertools.chain(texts, [None]):
+        text = held + (more or "")
+        end = text.rfind("\n") + 1
+        if more is None or len(text) - end > len(separator) + _MOST_PADDING:
+            end = len(text)
+        text, held = text[:end], text[end:]
+        done = 0
+        spans = []
+        for match in ending.finditer(text) if separator in text else ():
+            line = text.rfind("\n", 0, match.start()) + 1
+            if (line or starts_line) and not text[line : match.start()].strip(" \t"):
+                spans.append((done, line))
+                done = match.end()
+        for number, (start, stop) in enumerate([*spans, (done, end)]):
+            if number:
+                follows_separator = True
+                yield None
+            part = text[start:stop]
+            if part := _BLANK_LINES.sub("", part, count=1) if follows_separator else part:
+                follows_separator = False
+                yield part
+        starts_line = text.endswith("\n") if text else starts_line
 
 
 def cut_into_pieces(texts: Iterable[str]) -> Iterator[str]:

@@ -5,12 +5,14 @@ import shutil
 import signal
 import subprocess
 import sys
+import tempfile
 from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
 import pytest
 
+import ssmjax
 from ssmjax.data.builtin import builtin_text
 from ssmjax.data.corpus import load_corpus, prepare
 from ssmjax.data.tokenizers import named_tokenizer, subword
@@ -116,7 +118,7 @@ def test_cafe_with_crlf_under_an_ascii_locale():
 )
 def test_documents_are_kept_apart(tokenizer, expected):
     write("a.jsonl", "\n".join(json.dumps({"text": text}) for text in ("one", "", "two\r\n", "\ud83d")))
-    corpus, _ = load("a.jsonl", write("b.txt", "end"), tokenizer=tokenizer)
+    corpus, _ = load("a.jsonl", write("b.txt", "end"), tokenizer=tokenizer, validation_fraction=0)
     assert corpus.tokenizer.decode(all_ids(corpus)).replace(subword.END_OF_TEXT, "|") == expected
 
 
@@ -144,10 +146,9 @@ def test_an_id_out_of_range_at_the_very_end_is_reported(last):
 
 def test_a_curly_quote_at_the_very_end_is_respelt_and_the_cache_keeps_the_warnings():
     for name, built in [("a.txt", True), ("moved.txt", False)]:
-        corpus, reporter = load(write(name, (prose(99) + "”").encode("cp1252")), tokenizer="ascii")
+        corpus, reporter = load(write(name, prose(99) + "”"), tokenizer="ascii")
         assert corpus.validation[-1] == ord('"')
-        assert reporter.warnings[0].startswith(f"{name}: not UTF-8")
-        assert "1 of 100 characters" in reporter.warnings[1]
+        assert "1 of 100 characters" in reporter.warnings[0]
         assert ("Tokenizing" in reporter.progress) == built
 
 
@@ -159,7 +160,13 @@ def test_a_nanogpt_folder():
     write("set/meta.pkl", "never opened")
     corpus, _ = load("set", tokenizer="ids:65")
     assert (corpus.train.tolist(), corpus.validation.tolist()) == (list(range(65)), [5, 6])
-    assert "taken to be bytes" in load("set")[1].warnings[0]
+    for default in ("byte", "ascii"):
+        with pytest.raises(UserError, match=r"train\.bin holds ids that are not the bytes.*--tokenizer.*ids:65"):
+            load("set", tokenizer=default)
+    assert load("set", split="end", separator="")[0].train.tolist() == list(range(65))  # as a stored run has them
+    np.array(list(b"bytes, stored wide"), "<u2").tofile("set/train.bin")
+    np.array(list(b"more"), "<u2").tofile("set/val.bin")
+    assert BYTE.decode(load("set")[0].train) == "bytes, stored wide"
     with pytest.raises(UserError, match=r"original text.*ids:N"):
         load("set", tokenizer="char")
 
@@ -173,9 +180,9 @@ def test_an_nx_dataset(name):
 
 def test_the_same_file_for_training_and_validation_is_reported():
     write("a.txt", prose(1000))
-    assert "a.txt: named as both" in load("a.txt", validation_paths=("a.txt",))[1].warnings[0]
-    corpus, reporter = load("a.txt", write("b.txt", "other"), validation_paths=(shutil.copy("a.txt", "c.txt"),))
-    assert "left out of training" in reporter.warnings[0]
+    with pytest.raises(UserError, match=r"a\.txt: named as both.*Leave --val-data out"):
+        load("a.txt", validation_paths=("a.txt",))
+    corpus, _ = load("a.txt", write("b.txt", "other"), validation_paths=(shutil.copy("a.txt", "c.txt"),))
     assert corpus.tokenizer.decode(corpus.train) == "other"
 
 
@@ -280,15 +287,82 @@ def test_a_prepared_store_moves_and_keeps_its_tokenizer_and_split():
         load("moved")
 
 
-def test_prepare_replaces_only_a_store_and_only_on_success():
-    def into(out, path):
-        return prepare(DataSettings(paths=(path,), validation_fraction=0), Path(out), Reporter())
+def test_prepare_never_replaces_another_store():
+    def into(out, path, **settings):
+        return prepare(DataSettings(paths=(path,), validation_fraction=0, **settings), Path(out), Reporter())
 
-    into("store", write("a.txt", "old"))
-    into("store", write("a.txt", "new"))
+    os.mkdir("store")
+    write("store/.DS_Store", "")
     with pytest.raises(UserError, match="not valid JSON"):
         into("store", write("bad.jsonl", "{"))
-    assert BYTE.decode(load("store")[0].train) == "new"
+    into("store", write("a.txt", "old"))
+    os.truncate("store/tokens.bin", 1)
+    into("store", "a.txt")  # the same data mends it
+    shutil.copytree(NX.parent / "store_format_1", "older")
+    for out, path, tokenizer in [
+        ("store", write("b.txt", "new"), "byte"),
+        ("store", "a.txt", "char"),
+        ("older", "a.txt", "byte"),
+    ]:
+        with pytest.raises(UserError, match="holds another token store"):
+            into(out, path, tokenizer=tokenizer)
+    assert BYTE.decode(load("store")[0].train) == "old"
+    assert len(load("older")[0].train) == 220
     for out in (".", "a.txt"):
         with pytest.raises(UserError, match="not a token store"):
             into(out, "a.txt")
+
+
+@pytest.mark.parametrize("out", [None, Path("store")])
+@pytest.mark.parametrize(("file_mode", "folder_mode"), [(0o600, 0o755), (0o644, 0o700), (0o644, 0o755)])
+def test_tokens_are_no_more_readable_than_their_text(out, file_mode, folder_mode):
+    with tempfile.TemporaryDirectory(dir="/tmp") as folder:  # pytest's own folders are private
+        source = write(f"{folder}/a.txt", prose(500))
+        os.chmod(source, file_mode)
+        os.chmod(folder, folder_mode)
+        settings = DataSettings(paths=(source,), tokenizer="bpe:260")
+
+        def shared():
+            files = prepare(settings, out, Reporter()).path.glob("[a-z]*")
+            return {file.stat().st_mode & 0o077 for file in files}
+
+        ordinary = os.stat(write("ordinary", "")).st_mode & 0o077
+        assert shared() == {ordinary if (file_mode, folder_mode) == (0o644, 0o755) else 0}
+        os.chmod(source, 0o600)
+        assert shared() == {0}
+
+
+def test_pruning_cannot_take_the_folder_of_a_prepare_that_is_about_to_lock_it(monkeypatch):
+    make_folder = Path.mkdir
+
+    def make_and_prune(folder, *arguments, **options):
+        make_folder(folder, *arguments, **options)
+        if folder.parent.name == "tokens":
+            ssmjax.cache(prune=True)
+            assert folder.is_dir()
+
+    monkeypatch.setattr(Path, "mkdir", make_and_prune)
+    assert BYTE.decode(all_ids(load(write("a.txt", prose(100)))[0])) == prose(100)
+
+
+def test_a_prepare_that_starts_while_its_entry_is_being_pruned_waits(monkeypatch):
+    load(write("a.txt", prose(100)))
+    remove, started = shutil.rmtree, []
+
+    def remove_and_prepare(folder):
+        remove(folder)
+        started.append(start("Reporter.note = lambda self, message: print(message, flush=True)"))
+        assert started[0].stdout.readline().startswith("Waiting")
+
+    with monkeypatch.context() as patch:
+        patch.setattr(shutil, "rmtree", remove_and_prepare)
+        ssmjax.cache(prune=True)
+    assert output(started[0]) == hashlib.sha256(prose(100)[:90].encode()).hexdigest()
+
+
+def test_weights_of_any_size_give_their_shares():
+    paths = write("a.txt", prose(100)), write("b.txt", prose(100, seed=1))
+    made = ssmjax.prepare(paths, settings={"data.weights": (1e308, 1e308)})
+    assert [source["share"] for source in made["sources"]] == [0.5, 0.5]
+    with pytest.raises(UserError, match=r"b\.txt too small a share"):
+        ssmjax.prepare(paths, settings={"data.weights": (1e308, 1e-308)})

@@ -72,7 +72,7 @@ def test_files_are_split_and_a_fault_is_given_its_line(tmp_path):
     (path := tmp_path / "rows.jsonl").write_text("\r\n".join(map(json.dumps, rows)), "utf-16")
     pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), tmp_path / "rows.parquet")
     for examples in (load(path), load(tmp_path / "rows.parquet")):
-        assert (len(examples.train), [BYTES.decode(it.context) for it in examples.validation]) == (18, ["18", "19"])
+        assert (len(examples.train), [BYTES.decode(it.context) for it in examples.validation]) == (18, ["3", "13"])
     with pytest.raises(UserError, match="both training and validation"):
         load(path, validation_paths=(str(path),))
     path.write_text('{}\n\n{"answer": "A"}\n')

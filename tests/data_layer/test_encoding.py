@@ -108,7 +108,7 @@ def test_remembered_words_give_the_ids_of_the_library(added, before, by_words, r
 
 
 def test_another_process_learns_and_encodes_as_this_one_does(tmp_path, monkeypatch):
-    (tmp_path / "text.txt").write_text("".join(random.Random(0).choices([*WORDS["prose"], "<|endoftext|>"], k=3000)))
+    (tmp_path / "text.txt").write_text("".join(random.Random(0).choices([*WORDS["prose"], "a<|endoftext|>"], k=3000)))
     monkeypatch.setattr(heap, "_LEAST_CHARACTERS", 0)
     made = []
     for is_tuned in (False, True):

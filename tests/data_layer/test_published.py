@@ -95,6 +95,15 @@ def test_a_digit_that_could_be_an_index_or_a_fields_number_is_refused():
         assert DecisionFormat(**fields, answer_kind=kind).decision(row, named_tokenizer("byte"), None).answer[right]
 
 
+def test_a_line_that_spells_the_end_of_a_text_ends_a_document(caplog):
+    stories = (CASES / "endoftext/stories.txt").read_text().split(f"{END}\n")[:40]
+    corpus = load("endoftext/stories.txt", tokenizer="bpe:300")
+    assert (corpus.train == corpus.tokenizer.end_of_text).sum() == corpus.reading.documents == 40
+    assert documents("endoftext/stories.txt") == stories
+    assert bytes(load("endoftext/stories.txt").train).decode() == "".join(stories)
+    assert not caplog.text
+
+
 @pytest.mark.parametrize(
     ("path", "counts"),
     [("endoftext/stories.txt", {END: 40}), ("chatml/chat.jsonl", {"<|im_start|>": 20, "<|im_end|>": 20})],
@@ -102,7 +111,7 @@ def test_a_digit_that_could_be_an_index_or_a_fields_number_is_refused():
 def test_special_tokens_that_the_text_spells(path, counts, tmp_path, caplog):
     (definition := tmp_path / "tokenizer.json").write_text(byte_level(STORY.read_text()))
     ids = {text: tokenizers.Tokenizer.from_file(str(definition)).token_to_id(text) for text in counts}
-    assert not np.isin(load(path, tokenizer=str(definition)).train[:-1], list(ids.values())).any()
+    assert not np.isin(load(path, tokenizer=str(definition), separator="").train[:-1], list(ids.values())).any()
     assert all(f"{count} of {text}" in caplog.text for text, count in counts.items())
     assert "data.special_tokens=tokens" in caplog.text
     caplog.clear()
@@ -178,3 +187,14 @@ def test_rows_that_are_lines_can_be_joined(caplog):
 )
 def test_instructions_are_read_as_conversations(name, first):
     assert documents(f"instructions/{name}")[0] == first
+
+
+def test_a_role_may_be_padded_or_punctuated_but_not_empty(tmp_path):
+    def read(*roles):
+        turns = [{"role": role, "content": "Hi"} for role in roles]
+        (tmp_path / "chat.jsonl").write_text(json.dumps({"messages": turns}))
+        return documents(tmp_path / "chat.jsonl")
+
+    assert read(" user ", "GPT:", "\uff35ser.") == ["User: Hi\n\nAssistant: Hi\n\nUser: Hi"]
+    with pytest.raises(UserError, match="line 1: each of 'messages' must be like"):
+        read("user", "")

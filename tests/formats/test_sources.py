@@ -73,3 +73,29 @@ def test_paths_with_nothing_to_read(tmp_path):
     os.mkfifo(tmp_path / "pipe")
     with pytest.raises(UserError, match="not a regular file"):
         find(tmp_path / "pipe")
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("b.txt", "plain words".encode("utf-16-le"), r"offset 1\..*data\.encoding"),
+        ("b.parquet", b"version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
+    ],
+)
+def test_a_folders_unreadable_data_is_not_skipped(tmp_path, name, content, message):
+    (tmp_path / "a.txt").write_text("text")
+    (tmp_path / name).write_bytes(content)
+    with pytest.raises(UserError, match=message):
+        find(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("names", "trusted"),
+    [("notes.md testing.md training.md", "training.md"), ("notes.txt training_tips.jsonl", "training_tips.jsonl")],
+)
+def test_a_topic_is_no_split_unless_names_are_trusted(tmp_path, names, trusted):
+    for name in names.split():
+        (tmp_path / name).write_bytes(RECORD if name.endswith(".jsonl") else b"words")
+    for keep_splits, expected in [(None, names), (True, trusted)]:
+        files = find_files([str(tmp_path)], DataSettings(keep_splits=keep_splits), Reporter(), "training")
+        assert [source.path.name for source in files.used] == expected.split()

@@ -2,9 +2,14 @@ from pathlib import Path
 
 import pytest
 
+from ssmjax.errors import UserError
 from ssmjax.formats.splits import assign
 
 KINDS = {"jsonl": "json", "json": "json", "parquet": "parquet", "arrow": "arrow", "csv": "csv", "bin": "ids"}
+
+
+def kinds(names):
+    return {Path(it): KINDS.get(it.removesuffix(".gz").rpartition(".")[2], "text") for it in names}
 
 
 @pytest.mark.parametrize(
@@ -32,6 +37,14 @@ KINDS = {"jsonl": "json", "json": "json", "parquet": "parquet", "arrow": "arrow"
         ("cooking.jsonl travel.jsonl dog-training.jsonl", "", ""),
         ("a.py b.py c.py", "", "tests/test_data.csv"),
         ("README.md notes.md", "", ""),
+        ("training.md testing.md install.md", "", ""),
+        ("training.md testing.md", "", ""),
+        ("training/intro.md testing/intro.md index.md", "", ""),
+        ("training_tips.jsonl recipes.jsonl notes.txt", "", ""),
+        ("training_tips.jsonl notes.txt", "", ""),
+        ("cooking.jsonl testing_tips.jsonl dev_diary.jsonl", "", ""),
+        ("ghost-train.jsonl acid-test.jsonl", "", ""),
+        ("license-plates.csv changelog.jsonl cars.csv", "", ""),
         ("the-ghost-train.txt the-acid-test.txt dev-diary.txt emma.txt", "", ""),
         ("train.py test.py model.py train/loop.py test/test_loop.py README.md", "", ""),
     ],
@@ -39,7 +52,22 @@ KINDS = {"jsonl": "json", "json": "json", "parquet": "parquet", "arrow": "arrow"
 def test_splits(train, validation, left_out):
     groups = {"train": train.split(), "validation": validation.split(), "left out": left_out.split()}
     names = [name for group in groups.values() for name in group]
-    found = assign({Path(it): KINDS.get(it.removesuffix(".gz").rpartition(".")[2], "text") for it in names})
+    found = assign(kinds(names))
     assert {str(path): split if split in groups else "left out" for path, split in found.items()} == {
         name: split for split, group in groups.items() for name in group
     }
+
+
+@pytest.mark.parametrize(
+    ("names", "trusted"),
+    [
+        ("train.jsonl extra.jsonl", "train other"),
+        ("train.txt test.txt notes.txt", "train test other"),
+        ("training.txt testing.txt", "train test"),
+        ("train_en.jsonl test_en.jsonl", "train test"),
+    ],
+)
+def test_a_folder_that_could_be_read_in_two_ways_is_refused_unless_names_are_trusted(names, trusted):
+    with pytest.raises(UserError, match=r"keep_splits=false.*keep_splits=true"):
+        assign(kinds(names.split()))
+    assert list(assign(kinds(names.split()), trusts_names=True).values()) == trusted.split()

@@ -31,7 +31,7 @@ FORMS = {
     **{f"delimiter {it!r}": saved(delimiter=it) for it in ",;\t|"},
     "every cell quoted": saved(quoting=csv.QUOTE_ALL, delimiter=";"),
     "Excel's UTF-8": saved().encode("utf-8-sig"),
-    "Excel's Windows-1252": saved(delimiter=";").encode("cp1252"),
+    "Excel's UTF-8, with semicolons": saved(delimiter=";").encode("utf-8-sig"),
     "Excel's line that names the delimiter": "sep=;\r\n" + saved(delimiter=";"),
     "Macintosh": saved().replace("\r\n", "\r"),
     "titles and empty rows": saved([["Stories, 2026", "", ""], ["", "", ""], *TABLE[:2], [], *TABLE[2:], ["", "", ""]]),

@@ -22,7 +22,8 @@ SAVED = {
     "bzip2": bz2.compress(CLEAN.encode()),
     "zstandard": zstd.compress(CLEAN[:9].encode()) + zstd.compress(CLEAN[9:].encode()),
     "xz": lzma.compress(CLEAN.encode()),
-    **{name: CLEAN.encode(name) for name in ("utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252")},
+    **{name: CLEAN.encode(name) for name in ("utf-8-sig", "utf-16", "utf-32")},
+    **{name: f"\ufeff{CLEAN}".encode(name) for name in ("utf-16-be", "utf-32-be")},
 }
 
 
@@ -31,8 +32,7 @@ def read(tmp_path):
     def read(content, encoding="auto"):
         path = tmp_path / "sample.txt"
         path.write_bytes(content)
-        read.warnings = []
-        return list(text.read_text(path, encoding, Listener(warn=read.warnings.append)))
+        return list(text.read_text(path, encoding, Listener()))
 
     return read
 
@@ -40,17 +40,15 @@ def read(tmp_path):
 @pytest.mark.parametrize("form", SAVED)
 def test_every_ordinary_way_of_saving_gives_the_same_text(read, form):
     assert read(SAVED[form]) == [CLEAN]
-    assert len(read.warnings) == (form == "cp1252")
-
-
-@pytest.mark.parametrize("padding", [BLOCK_BYTES - 1, BLOCK_BYTES + 5])
-def test_windows_1252_is_noticed_however_late_it_shows(read, padding):
-    assert "".join(read(b"a" * padding + b"\xe9t\xe9")) == "a" * padding + "été"
 
 
 @pytest.mark.parametrize(
     ("content", "offset"),
     [
+        pytest.param("Ağaç ışığı".encode("cp1254"), 1, id="turkish"),
+        pytest.param(CLEAN.encode("cp1252"), 7, id="western"),
+        pytest.param(CLEAN.encode("utf-16-le"), 14, id="utf-16 without a mark"),
+        pytest.param(b"a" * (BLOCK_BYTES - 1) + b"\xe9t", BLOCK_BYTES - 1, id="at the end of a block"),
         pytest.param("é".encode() + b"a" * BLOCK_BYTES + b"\xe9 ", BLOCK_BYTES + 2, id="utf-8 then cp1252"),
         pytest.param("café ".encode() + b"caf\xe9 ", 9, id="a stray byte"),
         pytest.param(b"caf\xe9 " + "café".encode(), 3, id="cp1252 then utf-8"),
@@ -67,7 +65,10 @@ def test_what_cannot_be_decided_is_reported_with_its_offset(read, content, offse
 
 def test_a_named_encoding_settles_it_but_a_byte_order_mark_outranks_it(read):
     assert read("Привет".encode("cp1251"), "cp1251") == ["Привет"]
-    assert read("Привет".encode("utf-16-le"), "UTF16") == ["Привет"]
+    assert read("Привет".encode("utf-16-le"), "UTF-16LE") == ["Привет"]
+    assert read("Ağaç ışığı".encode("cp1254"), "cp1254") == ["Ağaç ışığı"]
+    with pytest.raises(UserError, match=r"no byte-order mark.*utf-16-le"):
+        read("Привет".encode("utf-16-be"), "UTF16")
     assert read("Привет".encode("utf-16"), "cp1251") == ["Привет"]
 
 
@@ -79,8 +80,7 @@ def test_an_unknown_encoding_is_refused(read, name):
 
 @pytest.mark.parametrize("content", ["acgt" * 50 + "µ", "a" * 1000 + "été", "N€ow we shall g", "cafÃ© itâ€™s"])
 def test_valid_utf_8_is_never_guessed_at(read, content):
-    """charset-normalizer alone takes the first three for Windows-1252."""
-    assert (read(content.encode()), read.warnings) == ([content], [])
+    assert read(content.encode()) == [content]
 
 
 def test_stray_zero_bytes_do_not_make_a_file_utf_16(read):
@@ -96,6 +96,15 @@ def test_a_truncated_archive_is_reported(read, compress):
 @given(st.lists(st.text("ae \r\n\ufeff\u0301\u0323\u1112\u1161\u11ab\u0b47\u0b3e", max_size=4), max_size=8))
 def test_normalising_a_stream_equals_normalising_the_whole(texts):
     assert "".join(text._normalised(texts)) == text.normalise("".join(texts))
+
+
+@pytest.mark.parametrize("size", [1, 2, 7, 1000])
+def test_a_separators_line_ends_a_document_wherever_blocks_end(size):
+    whole = "<e>\none\n<e>\n\n  \ntwo <e>\n<e> three\n" + "x" * 300 + "<e>\n <e> \n<e>\nfour\n<e>"
+    blocks = [whole[start : start + size] for start in range(0, len(whole), size)]
+    expected = ["one\n", "two <e>\n<e> three\n" + "x" * 300 + "<e>\n", "four\n"]
+    assert list(map("".join, text.cut_into_documents(blocks, "<e>"))) == expected
+    assert list(map("".join, text.cut_into_documents(blocks, ""))) == [whole]
 
 
 def test_pieces_end_between_words_whatever_the_encoding(read):
