@@ -25,6 +25,7 @@ from ssmjax.runs import groups, manifest
 from ssmjax.runs.folder import RunFolder
 from ssmjax.runs.manifest import IMPORTED
 from ssmjax.settings import recipes
+from ssmjax.training.budget import awaits_its_steps
 
 Row = dict[str, Any]
 
@@ -174,4 +175,5 @@ def _unfinished(trained: TrainedModel) -> str | None:
     for stage in () if trained.origin["recipe"] == IMPORTED else trained.settings.stages:
         if (steps := taken.get(stage.name, 0)) < stage.steps:
             return f"{stage.name} is at step {steps:,} of {stage.steps:,}"
-    return None
+    is_trained_here = trained.path and trained.origin["recipe"] != IMPORTED and RunFolder(trained.path).exists()
+    return "its budget has not set its steps" if is_trained_here and awaits_its_steps(trained.settings) else None

@@ -26,11 +26,11 @@ from ssmjax.runs.profiles import save_profile
 from ssmjax.runs.snapshots import Progress
 from ssmjax.runs.status import keeping_status
 from ssmjax.runs.writer import Writer
-from ssmjax.settings.durations import parse_duration
 from ssmjax.training import resuming
 from ssmjax.training.budget import Pacer
 from ssmjax.training.callback_list import CallbackList, ProgressBar
 from ssmjax.training.experiment import Experiment
+from ssmjax.training.ledger import Ledger
 from ssmjax.training.loop import train_stage
 from ssmjax.training.stopping import Stop
 
@@ -69,17 +69,9 @@ def run_stages(
             set_status = held.enter_context(keeping_status(folder.locked, _facts(experiment)))
             # Counted while the step is traced, which leaves the other cores idle.
             held.enter_context(ThreadPoolExecutor(1, "baseline")).submit(folder.keep_baseline, experiment.held_out)
-        writer = Writer(folder, checkpoint, settings.save)
+        writer = Writer(folder, checkpoint, settings.save, reporter)
 
-        def store_plans() -> None:
-            writer.write_plans(experiment.settings.stages)
-            set_status(**_facts(experiment))
-
-        # A run that goes on keeps the steps that its budget gave it, and so ends on the same weights whenever it stops.
-        pacer = None
-        if settings.budget and not progress.position and not settings.stages[0].schedule.earlier_plans:
-            seconds = parse_duration(settings.budget, "--budget")
-            pacer = Pacer(experiment, process.command_started or stop.started, seconds, store_plans)
+        pacer = _pacer(experiment, folder, progress, writer, stop, set_status)
         with stop.on_signals(), explaining_failures(), closing(writer):
             for position, stage in enumerate(experiment.stages, 1):
                 if (progress.position, progress.step) < (position, stage.settings.steps):
@@ -89,19 +81,43 @@ def run_stages(
                     if train_stage(experiment, stage, checkpoint, writer, CallbackList(callbacks), stop, pacer):
                         break
             writer.wait()
+            if pacer:
+                pacer.end()
             hosts.meet("the checkpoint is whole")
         finished = (progress.position, progress.step) == (len(settings.stages), experiment.stages[-1].settings.steps)
         stopped_by = None if finished else stop.reason or "another process"
         set_status(state="completed" if finished else "stopped", reason=stopped_by)
     if pacer and finished and pacer.is_capped:
         reporter.note("The run has read its text as often as most_epochs allows, and so needed less than its budget.")
-    if pacer and (late := pacer.lateness()):
+    if pacer and finished and (late := pacer.lateness()):
         reporter.warn(f"The run ended {late:,.0f} s after its budget. Give more time, or choose a smaller model.")
     if finished:
         _warn_if_worse_than_counting(progress, reporter)
     served = {"tokens": engine.tokens, "seconds": engine.seconds} if engine else None
     seconds = time.monotonic() - stop.started
     return Summary(folder.whereabouts(), stopped_by, seconds, progress.stages, served, stop.signal)
+
+
+def _pacer(
+    experiment: Experiment,
+    folder: RunFolder,
+    progress: Progress,
+    writer: Writer,
+    stop: Stop,
+    set_status: Callable[..., None],
+) -> Pacer | None:
+    if not (experiment.settings.budget and (ledger := Ledger.read(folder.path))):
+        return None
+    hosts.meet("the plan is read")
+
+    def store() -> None:
+        writer.write_plans(experiment.settings.stages)
+        set_status(**_facts(experiment))
+        if hosts.is_leader():
+            ledger.write(folder.locked())
+
+    head_start = stop.started - (process.command_started or stop.started)
+    return Pacer(experiment, progress, ledger, stop.clock, head_start, store)
 
 
 def _profiler(experiment: Experiment, folder: RunFolder) -> list[Callback]:

@@ -3,7 +3,7 @@
 import os
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -11,7 +11,7 @@ from msgspec import Meta
 
 from ssmjax.api.trials import Plan
 from ssmjax.errors import UserError
-from ssmjax.experiments import grid
+from ssmjax.experiments import folders, grid
 from ssmjax.experiments.pool import Pool
 from ssmjax.experiments.workers import Place, Stopped, places
 from ssmjax.files import local_path
@@ -69,9 +69,12 @@ def sweep(
     plan = Plan(written if overrides.is_group(recipe) else recipe, common, stages, init_from, folder)
     first = recipes.load_recipe(written, {key: it for key, it in common.items() if key == "seed"}).seed
     trials = grid.trials(vary or {}, range(first, first + counts.seeds), common)
-    for trial in trials:  # a value of the wrong type or range is refused at once
-        plan.settings(written, trial.settings | {"seed": trial.seed})
-    if not (trials := _own_share(trials, share)):
+    # A value of the wrong type or range is refused at once.
+    chosen = [plan.settings(written, trial.settings | {"seed": trial.seed}) for trial in trials]
+    folders.refuse_repeats(trials, chosen)
+    stored = folders.stored_runs(folder)
+    plan = replace(plan, changes=folders.former_defaults(stored, written, chosen[0]) | common)
+    if not (trials := _own_share(folders.in_their_folders(trials, folder, stored), share)):
         reporter.note(f"There are more shares than trials, so share {share} has nothing to do.")
         return {"stopped_by": None, "trials": []}
 

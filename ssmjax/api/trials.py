@@ -5,7 +5,7 @@ import math
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import filelock
 
@@ -18,6 +18,11 @@ from ssmjax.reporting import Reporter
 from ssmjax.runs import groups
 from ssmjax.settings import recipes
 from ssmjax.settings.schema import Settings
+from ssmjax.settings.validation import build
+
+if TYPE_CHECKING:
+    from ssmjax.runs.folder import RunFolder
+    from ssmjax.training.experiment import Experiment
 
 
 @dataclasses.dataclass(frozen=True)
@@ -44,35 +49,37 @@ class Plan:
         import jax
 
         from ssmjax.api.load import load
+        from ssmjax.api.train import resolve
         from ssmjax.hardware.devices import start_devices
         from ssmjax.runs.folder import RunFolder
-        from ssmjax.training import adopting, auto, resuming
+        from ssmjax.training import adopting, auto
         from ssmjax.training.experiment import Experiment
 
         start_devices()
-        written, mistakes, texts = recipes.read_recipe(self.recipe), dict[str, str](), set()
+        mistakes, texts = dict[str, str](), set()
+        blank = [it for trial in trials if (it := RunFolder(self.out / trial.name)).is_blank()]
         source = None if self.init_from is None else load(self.init_from, reporter=reporter)
         for same in groups.by(trials, lambda trial: groups.label(trial.settings)).values():
+            changes = self._changes(same[0].settings)
+            begun = {it.seed: run for it in same if not (run := RunFolder(self.out / it.name)).is_blank()}
+            # New trials get today's recipe, so the others must match that. What `auto` chooses varies from day to day.
+            keeps_its_recipe = begun and (self.recipe == auto.NAME or not blank)
             try:
-                if self.recipe == auto.NAME:
-                    # The device's measured speed varies, so trials that have begun keep what it gave them.
-                    begun = [it.manifest() for trial in same if not (it := RunFolder(self.out / trial.name)).is_blank()]
-                    stored = begun[0].built_in_recipe if begun else None
-                    written = stored or auto.fitted_recipe(self._changes(same[0].settings), Reporter())
-                chosen = self.settings(written, same[0].settings)
+                basis = next(iter(begun.values())) if keeps_its_recipe else blank[0]
+                _, chosen = resolve(self.recipe, basis, changes, self.stages, Reporter())
                 tokenizer = None
                 if source:
-                    chosen, tokenizer, _ = adopting.adopt(chosen, source, self._changes(same[0].settings), Reporter())
+                    chosen, tokenizer, _ = adopting.adopt(chosen, source, changes, Reporter())
                 experiment = Experiment(chosen, tokenizer, reporter)
             except Exception as error:  # the user's own code may raise anything
                 cause = str(error) if isinstance(error, UserError | RunError) else f"{type(error).__name__}: {error}"
                 mistakes |= {trial.name: cause for trial in same}
+                retire()  # its device may have stalled
                 continue
             texts.add(hash(experiment.data.tokenizer.decode(experiment.held_out.tokens)))
-            for trial in same:
-                if not (folder := RunFolder(self.out / trial.name)).is_blank():
-                    experiment.settings = dataclasses.replace(experiment.settings, seed=trial.seed)
-                    resuming.check_same_run(folder, experiment.manifest("", folder.manifest().parents))
+            for seed, folder in begun.items():
+                experiment.settings = dataclasses.replace(experiment.settings, seed=seed)
+                _check_goes_on(folder, experiment)
         if len(texts) > 1:
             reporter.warn("These trials hold out different text. For losses that compare exactly, give --val-data.")
         device = jax.local_devices()[0]
@@ -109,6 +116,20 @@ class Plan:
         totals = {key: sum(stage[key] for stage in summary.stages.values()) for key in ("tokens", "seconds")}
         parameters = outline(folder.path)["parameters"]
         return {"state": "finished", "loss": loss, "bits_per_byte": bits, "parameters": parameters} | totals
+
+
+def _check_goes_on(folder: "RunFolder", experiment: "Experiment") -> None:
+    from ssmjax.training import resuming
+
+    stored = folder.manifest()
+    resuming.check_same_run(folder, experiment.manifest("", stored.parents))
+    settings = resuming.with_stored_steps(experiment.settings, build(Settings, stored.settings))
+    reached = sum(stage["done"] > 0 for stage in outline(folder.path)["stages"])
+    for stage in resuming.check_steps(folder, settings, reached):
+        raise UserError(
+            f"{folder.path} trained later stages on {stage.steps:,} steps of {stage.name}, so those cannot change. "
+            f"Add --set stages.{stage.name}.steps={stage.steps}, or choose a new --out."
+        )
 
 
 def _wait_for_other_writers(run: Path, reporter: Reporter) -> None:

@@ -13,7 +13,7 @@ from absl import logging as absl_logging
 
 from ssmjax.cli import check, data, experiments, hardware, inference, probe, profiling, training, transfer, web
 from ssmjax.errors import RunError, UserError
-from ssmjax.hardware import process
+from ssmjax.hardware import process, termination
 
 app = typer.Typer(
     help="Train small state-space language models on the hardware you own.",
@@ -64,9 +64,12 @@ def main() -> NoReturn:
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="backslashreplace")  # a sample may hold what the terminal cannot show
-    status = run(sys.argv[1:])
+    with termination.cleaning_up_on("SIGTERM", "SIGHUP"):
+        status = run(sys.argv[1:])
     if status in (1, 2) and "jax" in sys.modules and sys.modules["jax"].distributed.is_initialized():
         sys.stdout.flush()
         os._exit(status)  # an orderly exit would wait minutes for processes that are waiting for this one
+    if status not in (0, 2):  # the device may hang, or still be at work that was given up
+        termination.leave(status)
     gc.freeze()  # or the interpreter walks all of them again on its way out
     sys.exit(status)

@@ -109,7 +109,9 @@ def resume(
     data: options.Data = None,
     val_data: options.ValidationData = None,
     steps: options.Steps = None,
+    budget: options.Budget = None,
     **shared: Any,
 ) -> int:
     """Go on with a run. Give --data only if its files have moved."""
-    return _launch(partial(ssmjax.resume, run, data=data or (), val_data=val_data or ()), {"steps": steps}, **shared)
+    verb = partial(ssmjax.resume, run, data=data or (), val_data=val_data or ())
+    return _launch(verb, {"steps": steps, "budget": budget}, **shared)

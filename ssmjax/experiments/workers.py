@@ -19,6 +19,8 @@ from contextlib import ExitStack, contextmanager, suppress
 from typing import Any, NamedTuple
 
 from ssmjax.errors import RunError, UserError
+from ssmjax.hardware import termination
+from ssmjax.hardware.children import python_command
 from ssmjax.hardware.process import tune_process
 from ssmjax.reporting import Advance, Reporter
 
@@ -63,9 +65,10 @@ def places(platform: str, devices: int, parallel: int, environment: Mapping[str,
 
 class Worker:
     def __init__(self, place: Place) -> None:
-        # The same path, so that it finds this very package and the user's modules.
-        variables = os.environ | dict(place.variables) | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
-        command = [sys.executable, "-P", "-u", "-c", f"from {__name__} import serve; serve()", *map(str, place.cores)]
+        # If the caller can import plug-ins from the current folder, so can the child, after all that is installed.
+        own = [os.getcwd()] if os.getcwd() in map(os.path.realpath, sys.path) else []
+        command = python_command(f"from {__name__} import serve; serve({place.cores!r}, {own!a})")
+        variables = os.environ | dict(place.variables)
         self.process: Any = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=variables)
         self.is_spent = False
 
@@ -99,7 +102,7 @@ class Worker:
             return pickle.load(self.process.stdout)
         except (EOFError, pickle.UnpicklingError):
             status = self.process.wait()
-        cause = next((it.name for it in signal.Signals if it == -status), f"exit status {status}")
+        cause = next((it.name for it in signal.Signals if status in (-it, 128 + it)), f"exit status {status}")
         if cause in _STOP_SIGNALS:
             raise Stopped(cause)
         raise RunError(f"Its process ended with {cause}{', perhaps for want of memory' * (cause == 'SIGKILL')}.")
@@ -126,6 +129,7 @@ class _Parent(Reporter):
     def __init__(self) -> None:
         self._pipe, self._lock, self._numbers = open(os.dup(1), "wb"), threading.Lock(), itertools.count()  # noqa: SIM115
         os.dup2(2, 1)  # what a plug-in prints must stay out of the pipe
+        sys.stdout = sys.stderr  # and out of a buffer that a crash would lose
 
     def send(self, *message: Any) -> None:
         with self._lock, suppress(OSError):  # the work is saved even if nobody is left to hear of it
@@ -165,13 +169,18 @@ def _listen(calls: queue.SimpleQueue) -> None:
     calls.put(None)
 
 
-def serve() -> None:
-    """The child's life. Its arguments are its cores."""
-    if signal.getsignal(signal.SIGINT) != signal.SIG_IGN:
-        signal.signal(signal.SIGINT, signal.SIG_DFL)  # no traceback for a Ctrl-C before training starts
-    if cores := [int(it) for it in sys.argv[1:]]:
+def serve(cores: tuple[int, ...], last_folders: list[str]) -> None:
+    """The child's life."""
+    sys.path += last_folders
+    if cores:
         os.sched_setaffinity(0, cores)
     tune_process()
+    with termination.cleaning_up_on(*_STOP_SIGNALS):
+        _answer_calls()
+        termination.leave(0)
+
+
+def _answer_calls() -> None:
     parent, calls = _Parent(), queue.SimpleQueue[Any]()
     threading.Thread(target=_listen, args=(calls,), daemon=True).start()
     for function, arguments in iter(calls.get, None):
@@ -184,4 +193,3 @@ def serve() -> None:
         except Exception as error:
             traceback.print_exc()  # most likely from the user's own code
             parent.send("error", RunError(f"{type(error).__name__}: {error}"))
-    os._exit(0)

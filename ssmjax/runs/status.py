@@ -11,6 +11,7 @@ from typing import Any
 
 from ssmjax.errors import RunError
 from ssmjax.files import write_atomically
+from ssmjax.hardware.termination import Terminated
 
 NAME = "status.json"
 _SECONDS_BETWEEN_BEATS = 2
@@ -41,7 +42,7 @@ def keeping_status(run: Callable[[], Path], facts: dict[str, Any]) -> Iterator[C
     try:
         yield update
     except BaseException as error:
-        interrupted = isinstance(error, KeyboardInterrupt)
+        interrupted = isinstance(error, KeyboardInterrupt | Terminated)
         status |= {"state": "stopped" if interrupted else "crashed", "reason": str(error) or type(error).__name__}
         raise
     finally:

@@ -5,7 +5,6 @@ import os
 import signal
 import statistics
 import subprocess
-import sys
 
 import filelock
 import pytest
@@ -52,6 +51,9 @@ def test_names_are_distinct_safe_and_kept_when_the_grid_grows():
         ("--vary model.mixers=[a,b", "bracket"),
         ("--vary steps=1 --vary steps=2", "twice"),
         ("--vary steps=1,1", "twice"),
+        ("--vary optimizer.learning_rate=0.01,1e-2", "twice"),
+        ("--vary model.dropout=0.1,.10", "twice"),
+        ("--vary budget=60s,1m", "twice"),
         ("--vary step=1,2", "Did you mean 'steps'"),
         ("--vary steps=1,many", "whole number"),
         ("--vary steps=1,2 --steps 3", "both varied and set"),
@@ -119,28 +121,30 @@ def steps_done(run):
 def test_signals_stop_the_whole_sweep_and_it_goes_on_exactly_even_after_a_kill(corpus, tmp_path):
     # Slow enough to be caught in the middle, and only for as long as this file exists.
     (brake := tmp_path / "brake").touch()
-    (tmp_path / "sitecustomize.py").write_text(
-        "import os, time\nfrom ssmjax.runs.logs import Logs\nwrite = Logs.write_step\n"
+    (recipe := tmp_path / "braked.py").write_text(
+        "import os, time\nfrom ssmjax.runs.logs import Logs\nfrom ssmjax.settings.recipes import read_recipe\n"
+        "get_config = lambda: read_recipe('ssm-tiny')\n"
+        "write = Logs.unbraked = getattr(Logs, 'unbraked', Logs.write_step)\n"
         f"Logs.write_step = lambda *given: (time.sleep(0.1 * os.path.exists({str(brake)!r})), write(*given))\n"
     )
-    environment = {"PYTHONPATH": os.pathsep.join([str(tmp_path), *sys.path])}
     settings, out = QUICK | {"steps": 300}, tmp_path / "out"
-    command = ["sweep", "ssm-tiny", "--data", corpus, *flags(settings), "--seeds", 2, "--out", out]
+    command = ["sweep", recipe, "--data", corpus, *flags(settings), "--seeds", 2, "--out", out]
     first, second = out / "seed=0", out / "seed=1"
     for send, number in [(os.killpg, signal.SIGINT), (os.kill, signal.SIGTERM), (os.kill, signal.SIGKILL)]:
-        before, process = steps_done(first), start(*command, environment=environment, process_group=0)
+        before, process = steps_done(first), start(*command, process_group=0)
         wait_until(lambda before=before: steps_done(first) > before, process)
         send(process.pid, number)
         printed, _ = finish(process, -number if number == signal.SIGKILL else 128 + number)  # and the child's pipes
         assert number == signal.SIGKILL or f"Stopped by {number.name}" in printed
         assert ssmjax.load(first).progress.step == steps_done(first) < 300 and not second.exists()
 
-    process = start(*command, environment=environment, process_group=0)
+    process = start(*command, process_group=0)
     before = steps_done(first)
     wait_until(lambda: steps_done(first) > before, process)
     os.killpg(process.pid, signal.SIGKILL)
     finish(process, -signal.SIGKILL)
     kept = list(ssmjax.read_metrics(first))[:before]
+    brake.unlink()
     with filelock.FileLock(first / "ssmjax.lock"):  # as if the killed sweep's child were still saving
         process = start(*command, "--json")
         assert any("Waiting for another process" in line for line in process.stderr)

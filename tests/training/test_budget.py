@@ -9,28 +9,19 @@ import numpy as np
 import pytest
 
 import ssmjax
+from ssmjax.runs.snapshots import Checkpoint
 from ssmjax.settings import recipes
-from ssmjax.training import budget, metrics
+from ssmjax.training import budget
 from ssmjax.training.experiment import Experiment
+from ssmjax.training.ledger import Ledger
 from ssmjax.training.schedules import decay_factor, learning_rate_factor, replanned
 from tests.support import SMALL_DLM, SMALL_SSM, assert_same_run, flags
+from tests.training.slow_machine import slow_machine
 
 
 @pytest.fixture
 def slow_clock(monkeypatch):
-    """A machine on which each step takes a second, and nothing else takes any time."""
-    clock, real = SimpleNamespace(now=0), metrics.Metrics._line
-
-    def line(self, values, call):
-        clock.now += 1
-        return real(self, values, dataclasses.replace(call, seconds=1.0))
-
-    def begin(self, experiment, started, *rest, real=budget.Pacer.__init__):
-        real(self, experiment, clock.now, *rest)
-
-    monkeypatch.setattr(metrics.Metrics, "_line", line)
-    monkeypatch.setattr(budget.Pacer, "__init__", begin)
-    monkeypatch.setattr(budget, "time", SimpleNamespace(monotonic=lambda: clock.now))
+    return slow_machine(monkeypatch)
 
 
 def stored(run):
@@ -43,16 +34,20 @@ def factors(run):
 
 @pytest.mark.parametrize("guess", [20, 20_000])
 @pytest.mark.parametrize("drift", [0.6, 1, 1.5])
-def test_a_run_ends_on_time_though_the_machines_speed_drifts(monkeypatch, corpus, guess, drift):
+def test_a_run_ends_on_time_though_the_machines_speed_drifts(corpus, guess, drift):
     settings = recipes.load_recipe("ssm-tiny", SMALL_SSM | {"steps": guess, "data.paths": [corpus]})
-    experiment, totals = Experiment(settings, None, ssmjax.Reporter()), {"steps": 0, "seconds": 0}
-    monkeypatch.setattr(budget, "time", SimpleNamespace(monotonic=lambda: 10 + totals["seconds"]))
-    pacer, (stage,) = budget.Pacer(experiment, 0, 100, lambda: None), experiment.stages
+    experiment = Experiment(dataclasses.replace(settings, budget="100s"), None, ssmjax.Reporter())
+    (stage,) = experiment.stages
+    checkpoint = Checkpoint()
+    clock = SimpleNamespace(seconds=lambda: totals["seconds"], suspensions=0)
+    pacer = budget.Pacer(experiment, checkpoint.progress, Ledger(), clock, 10, lambda: None)
+    checkpoint.enter(1, stage.settings.name)
+    totals = checkpoint.progress.stages[stage.settings.name]
     pacer.begin(stage)
     while totals["steps"] < stage.settings.steps:
         totals["steps"] += 1
         totals["seconds"] += 0.05 * (drift if totals["seconds"] > 50 else 1)
-        if totals["steps"] == pacer.next_look < stage.settings.steps:
+        if totals["steps"] == pacer.next_look:
             pacer.look(stage, totals)
     assert 10 + totals["seconds"] == pytest.approx(99, abs=1.5)
     rates = np.array([stage.lr_factor(step) for step in range(1, totals["steps"] + 1)])
@@ -85,7 +80,7 @@ def test_a_stopped_run_keeps_its_steps(slow_clock, cli, corpus, tmp_path):
     cli("resume", tmp_path / "resumed")
     assert_same_run(tmp_path / "whole", tmp_path / "command")
     assert_same_run(tmp_path / "whole", tmp_path / "resumed")
-    assert "budget was" in cli(*command, "50s", status=2).err
+    assert "can only be raised" in cli(*command, "30s", status=2).err
 
 
 @pytest.mark.slow

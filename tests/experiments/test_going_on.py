@@ -1,0 +1,92 @@
+"""A sweep that is run again finds its trials, and its children start and end cleanly."""
+
+import atexit
+import importlib
+import shutil
+import tempfile
+from pathlib import Path
+
+import pytest
+
+import ssmjax
+from ssmjax.cli.experiments import read_vary
+from ssmjax.experiments import pool, workers
+from tests.support import SMALL_SSM, flags
+
+QUICK = SMALL_SSM | {"steps": 3}
+BEGUN = "model.dropout=0.10,optimizer.learning_rate=1e-2,seed=0"
+
+
+class InThisProcess:
+    """In place of a child, which would take seconds to start."""
+
+    is_spent = False
+
+    def __init__(self, place):
+        self.process = self
+
+    def call(self, function, reporter, *arguments):
+        return function(*arguments, reporter)
+
+    def stop(self):
+        """It has no process."""
+
+    close = kill = stop
+
+
+@pytest.fixture(scope="module")
+def finished(corpus, tmp_path_factory):
+    out = tmp_path_factory.mktemp("sweep")
+    settings = QUICK | {"model.dropout": 0.1, "optimizer.learning_rate": 0.01}
+    ssmjax.train("ssm-tiny", data=corpus, settings=settings, out=out / BEGUN)
+    return out
+
+
+@pytest.fixture
+def out(finished, tmp_path, monkeypatch):
+    monkeypatch.setattr(pool, "Worker", InThisProcess)
+    return shutil.copytree(finished, tmp_path / "out")
+
+
+@pytest.mark.parametrize(("dropout", "rate"), [("0.10", "1e-2"), ("0.1", "0.01"), ("1e-1", ".010")])
+def test_a_value_that_is_respelt_is_not_trained_again(out, corpus, dropout, rate):
+    log = (out / BEGUN / "metrics.jsonl").read_bytes()
+    vary = read_vary([f"model.dropout={dropout}", f"optimizer.learning_rate={rate}"])
+    (row,) = ssmjax.sweep("ssm-tiny", data=corpus, settings=QUICK, vary=vary, out=out)["trials"]
+    assert (row["run"], row["state"]) == (str(out / BEGUN), "finished")
+    assert [it.name for it in out.iterdir()] == [BEGUN] and (out / BEGUN / "metrics.jsonl").read_bytes() == log
+
+
+def test_another_value_or_seed_gets_a_folder_of_its_own(out, corpus):
+    vary = {"model.dropout": [0.1], "optimizer.learning_rate": [0.02, 0.01]}
+    rows = ssmjax.sweep("ssm-tiny", data=corpus, settings=QUICK, vary=vary, seeds=2, out=out, stop_after=0)["trials"]
+    assert [Path(row["run"]).name == BEGUN for row in rows] == [False, True, False, False]
+
+
+def test_fewer_steps_are_refused_before_any_trial(out, corpus, cli):
+    vary = ["--vary", "model.dropout=0.10", "--vary", "optimizer.learning_rate=0.02,1e-2"]
+    printed = cli("sweep", "ssm-tiny", "--data", corpus, *flags(QUICK | {"steps": 2}), *vary, "--out", out, status=2)
+    assert "add --set stages.pretrain.steps=3" in printed.err and [it.name for it in out.iterdir()] == [BEGUN]
+
+
+def origin(name, reporter):
+    return Path(importlib.import_module(name).__file__).parent
+
+
+def litter(reporter):
+    atexit.register(shutil.rmtree, folder := tempfile.mkdtemp())
+    return Path(folder)
+
+
+def test_a_child_takes_only_plugins_from_the_current_folder_and_cleans_up(tmp_path, monkeypatch):
+    for name in ("numpy", "my_mixers"):
+        (tmp_path / f"{name}.py").touch()
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.syspath_prepend(tmp_path)
+    worker = workers.Worker(workers.Place())
+    try:
+        numpy, plugin = (worker.call(origin, ssmjax.Reporter(), name) for name in ("numpy", "my_mixers"))
+        folder = worker.call(litter, ssmjax.Reporter())
+    finally:
+        worker.close()
+    assert numpy != tmp_path == plugin and not folder.exists()
