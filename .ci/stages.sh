@@ -69,7 +69,8 @@ install_compilers() {
 
 install_oldest_plugin() {
   environment .venv-oldest-plugin oldest
-  add .venv-oldest-plugin --constraint constraints.txt --editable '.[accept,triton]' 'jax-cuda12-plugin==0.10.2'
+  add .venv-oldest-plugin --constraint <(grep -v '^triton==' constraints.txt) --editable '.[accept]' \
+    'jax-cuda12-plugin==0.10.2' 'triton==3.6.*'
 }
 
 # An environment of their own, so that every other test shows that ssmjax works without PyTorch.
@@ -139,10 +140,11 @@ stage_compilers() {
   tests_in .venv-compilers -m gpu_compiler tests/gpu_compiler
 }
 
-# A kernel's launch rests on private names of jaxlib, which differ between versions.
+# A kernel's launch rests on private names of jaxlib, and its interpreting on Triton's. Both are the oldest here.
 stage_oldest_plugin() {
   needs oldest_plugin
   tests_in .venv-oldest-plugin -m gpu_compiler tests/gpu_compiler/test_launch.py
+  JAX_PLATFORMS=cpu tests_in .venv-oldest-plugin tests/ops/test_matrix_recurrence.py -k 'hard_inputs and kernel'
 }
 
 # Real PyTorch, transformers and llama.cpp check the exports.

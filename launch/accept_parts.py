@@ -100,7 +100,9 @@ def _trial(trial: Any) -> Outcome:
 def scan(folder: Path, name: str) -> Outcome:
     from ssmjax.ops.kernel_trials import ScanTrial
 
-    return _trial(ScanTrial(name, width=16, rows=2, length=5) if SHORT else ScanTrial(name))
+    return _trial(
+        ScanTrial(name, width=16, rows=2, length=5) if SHORT else ScanTrial(name, width=64, rows=256)
+    )  # heads of ssm-base
 
 
 def attention(folder: Path, name: str) -> Outcome:

@@ -156,7 +156,7 @@ def _trials(model: LanguageModel, kernel: Kernel) -> Sequence[Trial]:
     if not isinstance(model, Stack):
         return []
     if kernel == "matrix":
-        return [MatrixTrial(call, model.precision) for call in model.matrix_calls()]
+        return [MatrixTrial(call, call.precision or model.precision) for call in model.matrix_calls()]
     served = [it for it in _mixers(model) if isinstance(it, Attention) and not (kernel == "cudnn" and it.window)]
     name = "cudnn" if kernel == "cudnn" else "kernel"
     return [AttentionTrial(name, it.cached_heads[1], model.heads // it.cached_heads[0]) for it in served]

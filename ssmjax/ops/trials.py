@@ -58,10 +58,13 @@ def compare(trial: Trial) -> Report:
     """Holds the trial in this process. An error is reported, not raised."""
     try:
         plain, fused = (with_gradients(trial.form(it)) for it in (False, True))
+        alone = jax.jit(trial.form(True))
         examples = [arguments_of(trial, example) for example in trial.examples()]
         for example in examples:
             expected = jax.device_get(plain(*example))  # first, since a wrong launch may write anywhere
-            if not (gap := largest_gap(fused(*example), expected)) <= trial.tolerance:
+            # With no gradient to keep things for, a kernel may be another program.
+            found = fused(*example), alone(*example[1].varied, *example[1].fixed)
+            if not (gap := largest_gap(found, (expected, expected[0]))) <= trial.tolerance:
                 return failure(f"the kernel's results differ from the plain form's by {gap:.2g} of their size", False)
         plain_seconds = best_seconds(lambda: jax.block_until_ready(plain(*examples[0])))
         kernel_seconds = best_seconds(lambda: jax.block_until_ready(fused(*examples[0])))

@@ -27,7 +27,8 @@ class Verdict(NamedTuple):
 def verdicts(trials: Sequence[Trial], announce: Callable[[str], None] = lambda line: None) -> list[Verdict]:
     """One for each trial. `announce` is told before any is held."""
     paths = [_path(it.kernel, it.subject()) for it in trials]
-    with _alone():
+    is_settled = all((known := _recall(path)) and known.matches for path in paths)  # then there is no need to wait
+    with contextlib.nullcontext() if is_settled else _alone():
         found = {path: _recall(path) for path in paths}
         if untried := {path: trial for path, trial in zip(paths, trials, strict=True) if found[path] is None}:
             titles = " and ".join(dict.fromkeys(TITLES[it.kernel] for it in untried.values()))

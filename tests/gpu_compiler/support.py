@@ -9,9 +9,9 @@ import jax
 
 from ssmjax.ops.kernels import jaxlib_call
 
-CAPABILITIES = {"a100": "8.0", "h100": "9.0", "rx7600": "gfx1102"}
+CAPABILITIES = {"a100": "8.0", "h100": "9.0", "rx7600": "gfx1102", "rx7600 as gfx1100": "gfx1100"}
 # The A100 gets the limit of the consumer cards that run its kernels too.
-SHARED_BYTES = {"a100": 99 * 1024, "h100": 227 * 1024, "rx7600": 64 * 1024}
+SHARED_BYTES = {"a100": 99 * 1024, "h100": 227 * 1024, "rx7600": 64 * 1024, "rx7600 as gfx1100": 64 * 1024}
 
 
 @contextlib.contextmanager
@@ -40,6 +40,7 @@ def assert_fits(card, kernels):
     for kernel in kernels:
         assert kernel.metadata.shared <= SHARED_BYTES[card], kernel.name
         assert not getattr(kernel.metadata, "global_scratch_size", 0), kernel.name  # the launch provides none
-        if card == "rx7600":
+        if card.startswith("rx7600"):
+            assert kernel.metadata.num_warps % 2 == 0, kernel.name  # the plugin launches 64 threads at a time
             assert re.findall(r"\.vgpr_spill_count: +(\d+)", kernel.asm["amdgcn"]) == ["0"], kernel.name
             assert re.findall(r"\.private_segment_fixed_size: +(\d+)", kernel.asm["amdgcn"]) == ["0"], kernel.name

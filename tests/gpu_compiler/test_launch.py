@@ -54,7 +54,7 @@ def call_for(monkeypatch):
     return call
 
 
-@pytest.mark.parametrize("warps", [2, 4, 8])
+@pytest.mark.parametrize("warps", [1, 2, 4, 8])
 @pytest.mark.parametrize(("card", "plugin_warp"), [("a100", 32), ("h100", 32), ("rx7600", 64)])
 def test_the_launch_names_the_threads_that_the_kernel_was_compiled_for(call_for, card, plugin_warp, warps):
     (compiled,) = compiled_kernels(card, lambda x: summed(x, warps), ROWS)
@@ -62,14 +62,9 @@ def test_the_launch_names_the_threads_that_the_kernel_was_compiled_for(call_for,
     (threads,) = re.findall(r"(?:\.max_flat_workgroup_size:|\.reqntid) +(\d+)", code)
     call = call_for(card, warps)
     kernel = fields(call[1][0])
-    assert kernel[2][0] * plugin_warp == int(threads) == 32 * warps
-    assert (kernel[1], kernel[3]) == ([b"running_sum"], [compiled.metadata.shared])
+    assert kernel[2][0] * plugin_warp == int(threads) == max(32 * warps, plugin_warp)
+    assert (kernel[1], kernel.get(3, [0])) == ([b"running_sum"], [compiled.metadata.shared])
     assert (call[2], call[3], call[4], len(call[5])) == ([3], [1], [1], 2)
-
-
-def test_one_warp_is_refused_on_rdna(call_for):
-    with pytest.raises(ValueError, match="even number"):
-        call_for("rx7600", warps=1)
 
 
 def test_rocm_gets_its_code_by_a_fixed_path_that_the_plugin_may_delete(call_for):

@@ -20,7 +20,7 @@ SHAPES = {
 }
 
 
-def kernels_for(card, shape, precision, resets=True):
+def kernels_for(card, shape, precision, resets=True, gradient=True):
     groups, heads, key_size, value_size, by_channel, erases = SHAPES[shape]
     rows = 2, 512
     segments = ssmjax.Segments(rows, resets=np.ones(rows, bool) if resets else None)
@@ -31,7 +31,7 @@ def kernels_for(card, shape, precision, resets=True):
 
     ends = [(groups, key_size)] * 2 + [(heads, value_size), (heads, key_size if by_channel else 1)]
     given = [jax.ShapeDtypeStruct((*rows, *it), jnp.float32) for it in ends + [(heads, key_size)] * erases]
-    return compiled_kernels(card, jax.grad(total), *given)
+    return compiled_kernels(card, jax.grad(total) if gradient else total, *given)
 
 
 @pytest.mark.parametrize("shape", SHAPES)
@@ -49,5 +49,8 @@ def test_they_fit_an_nvidia_card_in_float32(card):
     assert_fits(card, kernels_for(card, "kda with heads of 128", "fp32"))
 
 
-def test_they_fit_the_rx7600_without_resets():
-    assert_fits("rx7600", kernels_for("rx7600", "mamba2", "bf16", resets=False))
+@pytest.mark.parametrize("gradient", [True, False])
+@pytest.mark.parametrize("shape", ["mamba2", "deltanet"])
+@pytest.mark.parametrize("card", ["rx7600", "rx7600 as gfx1100"])  # its preset makes it pass as that
+def test_they_fit_the_rx7600_as_plain_training_and_evaluation_call_them(card, shape, gradient):
+    assert_fits(card, kernels_for(card, shape, "bf16", resets=False, gradient=gradient))

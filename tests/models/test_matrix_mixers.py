@@ -117,6 +117,15 @@ def test_a_cards_arrangement_gives_a_cpus_results(monkeypatch, name, precision, 
         np.testing.assert_allclose(ours, theirs, 0, tolerance * np.abs(theirs).max(), err_msg=str(path))
 
 
+@pytest.mark.parametrize(("option", "found"), [('form="chunked"', []), ('precision="bf16"', ["bf16"])])
+def test_a_plug_ins_own_form_and_precision_count(tmp_path, option, found):
+    file = manual_example("gated.py", tmp_path)
+    file.write_text(file.read_text().replace("segments=segments", f"segments=segments, {option}"))
+    plugins.trust({"model.mixers": [f"{file}:Gated"]})
+    model = Modern(vocabulary_size=11, depth=1, width=16, heads=2, mixers=(f"{file}:Gated",))
+    assert [it.precision for it in model.matrix_calls()] == found
+
+
 def test_a_plug_ins_calls_are_found_and_follow_the_model(tmp_path):
     name = f"{manual_example('gated.py', tmp_path)}:Gated"
     plugins.trust({"model.mixers": [name]})

@@ -136,6 +136,15 @@ def test_the_kernel_is_within_its_trials_tolerance_with_bf16_operands(monkeypatc
         assert_matches("kernel", arguments, 1e-3, precision="bf16")
 
 
+@pytest.mark.parametrize("form", ["chunked", "kernel"])
+@pytest.mark.parametrize("member", ["deltanet", "kda"])
+def test_a_gate_that_is_shut_forgets_everything_and_nothing_else(form, member):
+    arguments = example(1, 128, **FAMILY[member])
+    arguments["log_decay"][:] = -0.05
+    arguments["log_decay"][:, 9], arguments["log_decay"][:, 70] = -np.inf, -1e9
+    assert_matches(form, arguments)
+
+
 @FORMS
 def test_forks(form):
     marks = np.random.default_rng(3).choice(3, (3, 45), p=[0.78, 0.04, 0.18])

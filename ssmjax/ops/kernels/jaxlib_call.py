@@ -33,9 +33,7 @@ def call(
 ) -> Sequence[Array]:
     facts, target = compiled.metadata, compiled.metadata.target
     module = plugin(target.backend)
-    warps, spare = divmod(facts.num_warps * target.warp_size, THREADS_A_NAMED_WARP[target.backend])
-    if spare:
-        raise ValueError(f"The plugin cannot launch {facts.name}'s {facts.num_warps} warps. Give it an even number.")
+    warps = facts.num_warps * target.warp_size // THREADS_A_NAMED_WARP[target.backend]
     code, capability = (compiled.asm["ptx"], target.arch) if target.backend == "cuda" else (_code_file(compiled), 0)
     kernel = module.TritonKernel(facts.name, warps, 1, facts.shared, code, "", capability)
     parameters = [module.create_array_parameter(0, alignment) for _ in (*inputs, *outputs)]

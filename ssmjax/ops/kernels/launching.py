@@ -72,6 +72,7 @@ def launch(
         found = _interpret(kernel, grid, list(pointers), arrays, results, constants)
     else:
         types = tuple((name, _POINTERS[it.dtype.name]) for name, it in pointers.items())
+        warps = max(warps, jaxlib_call.THREADS_A_NAMED_WARP[target.backend] // target.warp_size)
         is_small = all(it.size * it.dtype.itemsize <= _LARGEST_ARRAY for it in pointers.values())
         compiled = compile_kernel(kernel, target, types, tuple(constants.items()), warps, stages, is_small)
         found = jaxlib_call.call(compiled, grid, arrays, results, _ALIGNMENT)

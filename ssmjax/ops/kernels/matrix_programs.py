@@ -8,7 +8,7 @@
 
 Only the two kernels that carry S and its gradient go through the chunks in order. Sequences are
 [token, head, column], with the rows of the batch end to end, and `to_x` is the gradient by x. Every exponent that
-counts is at most 0, so no decay is too strong.
+counts is at most 0, so nothing overflows.
 
 `disable_licm` makes a loop work out its addresses again in each turn, where keeping them would spill registers.
 """

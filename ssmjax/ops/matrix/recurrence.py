@@ -10,9 +10,14 @@ from jaxtyping import Array, Float
 from ssmjax.errors import UserError, unknown
 from ssmjax.ops.matrix.chunked import chunked
 from ssmjax.ops.matrix.definition import Inputs, Matrices, step
+from ssmjax.ops.obstacles import obstacle
 from ssmjax.ops.segments import Segments
 
 Form = Literal["step", "chunked", "kernel"]
+
+# Its exponential is 0 in float32, so raising a log decay to this changes no result. Left at -1e9 or -inf, it would
+# swallow the later decays of its chunk in their running sum.
+_FORGETS_ALL = -104.0
 
 
 class MatrixCall(NamedTuple):
@@ -26,6 +31,7 @@ class MatrixCall(NamedTuple):
     by_channel: bool
     erases: bool
     chunk: int | None
+    precision: Literal["fp32", "bf16"] | None = None  # where the call names its own
 
 
 class Defaults(NamedTuple):
@@ -66,14 +72,14 @@ def matrix_recurrence(
         outputs, state = matrix_recurrence(query, key, beta * value, log_decay, beta * key)
     """
     run = defaults.value
-    form, precision = form or run.form, precision or run.precision
     call = _describe(query, key, value, log_decay, erase, chunk)
+    if run.notice and form in (None, "kernel"):
+        run.notice(call._replace(precision=precision))
+    form, precision = form or run.form, precision or run.precision
     batch, time = value.shape[:2]
     segments = segments or Segments((batch, time))
     state_shape = batch, call.heads, call.key_size, call.value_size
     _check_options(state, state_shape, segments, (batch, time), form, precision)
-    if run.notice:
-        run.notice(call)
 
     state = jnp.zeros(state_shape, jnp.float32) if state is None else jnp.asarray(state, jnp.float32)
     inputs, marks = _one_write_a_token(call, Inputs(query, key, value, log_decay, erase), segments)
@@ -91,10 +97,10 @@ def matrix_recurrence(
 
 
 def _kernel() -> Callable:
-    try:
-        from ssmjax.ops.kernels.matrix import fused_recurrence
-    except ImportError as error:
-        raise UserError(f"The kernel needs Triton ({error}). Install ssmjax with its [triton] extra.") from error
+    if found := obstacle("matrix"):
+        raise UserError(f"The kernel cannot run here: {found.cause}. {found.remedy or 'Leave form out'}.")
+    from ssmjax.ops.kernels.matrix import fused_recurrence  # it needs Triton
+
     return fused_recurrence
 
 
@@ -110,7 +116,7 @@ def _one_write_a_token(call: MatrixCall, given: Inputs, segments: Segments) -> t
         gaps = [(0, 0, 0), (0, writes - 1, writes - 1), *[(0, 0, 0)] * (x.ndim - 2)]
         return jax.lax.pad(x, jnp.zeros((), x.dtype), gaps) if writes > 1 else x
 
-    log_decay = jnp.asarray(given.log_decay, jnp.float32)
+    log_decay = jnp.maximum(given.log_decay, _FORGETS_ALL).astype(jnp.float32)
     inputs = Inputs(
         in_turn(jnp.repeat(given.query, writes, axis=1), call.groups),
         in_turn(given.key, call.groups),
