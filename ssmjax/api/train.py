@@ -66,6 +66,8 @@ def train(
         source = None if init_from is None else load(init_from, reporter=reporter)
         chosen, tokenizer, weights = adopt(chosen, source, changes, reporter) if source else (chosen, None, {})
         experiment = Experiment(chosen, tokenizer, reporter)
+        if not folder.is_blank():
+            experiment.data.recognise(folder.manifest().hashes)
         resuming.check_left_out(recipes.load_recipe(written, {}), experiment, weights)
         manifest = experiment.manifest(name, {part: arrays.digest(values) for part, values in weights.items()})
         manifest = dataclasses.replace(manifest, built_in_recipe=written if is_built_in else None)
@@ -130,6 +132,7 @@ def resume(
     with _listen(chosen.serve) if serve else nullcontext() as server:
         tokenizer = folder.tokenizer() if chosen.data.tokenizer == own.data.tokenizer else None
         experiment = Experiment(chosen, tokenizer, reporter or Reporter())
+        experiment.data.recognise(stored.hashes)
         with folder.claim() if hosts.is_leader() else nullcontext():
             if hosts.is_leader():
                 folder.protect_held_out(experiment.settings)

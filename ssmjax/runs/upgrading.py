@@ -26,6 +26,7 @@ _FORMER_DEFAULTS: dict[int, dict[str, dict[str, Any]]] = {
     },
     2: {
         "data": {"split": "end", "separator": ""},
+        "objective chat": {"context_tokens": 1024},
     },
 }
 

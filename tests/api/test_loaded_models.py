@@ -13,7 +13,7 @@ import pytest
 
 import ssmjax
 from ssmjax import UserError, arrays
-from tests.promises.stored import copy_run
+from tests.promises.stored import TEXT, copy_run
 from tests.support import SMALL_SSM, losses
 
 SETTINGS = SMALL_SSM | {"steps": 2}
@@ -83,9 +83,9 @@ def test_a_saved_model_is_a_run_that_is_never_overwritten(zeroed, corpus, tmp_pa
 def test_a_saved_model_brings_its_code(tmp_path, monkeypatch):
     monkeypatch.setenv("SSMJAX_TRUST_CODE", "1")
     trained = ssmjax.load(source := copy_run("plugin", tmp_path))
-    scores, saved = ssmjax.evaluate(trained), trained.save(tmp_path / "saved")
+    loss, saved = ssmjax.evaluate(trained, data=TEXT)["loss"], trained.save(tmp_path / "saved")
     shutil.rmtree(source)
-    assert ssmjax.evaluate(saved) == scores
+    assert ssmjax.evaluate(saved, data=TEXT)["loss"] == loss
 
 
 def test_a_new_model_is_where_training_begins(run, zeroed, corpus, tmp_path):

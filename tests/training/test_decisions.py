@@ -59,7 +59,8 @@ def test_fine_tuning_learns_logs_its_counts_and_leaves_frozen_parts(source, data
     assert len({line["branches"] for line in lines}) > 1
     old, new = (ssmjax.load(run).params for run in (source, tuned.run))
     assert [part for part in old if arrays.digest(old[part]) == arrays.digest(new[part])] == ["embedding"]
-    assert ssmjax.evaluate(tuned.run)["tokens"] == ssmjax.evaluate(source)["tokens"]
+    with pytest.raises(UserError, match="Give the text to score with --data"):
+        ssmjax.evaluate(tuned.run)
 
 
 @pytest.mark.parametrize(("batch_size", "accumulation", "most_shapes"), [(4, 1, 8), (2, 2, 12), (1, 4, 20)])
