@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import stat
 import tempfile
 from pathlib import Path
 
@@ -39,7 +40,8 @@ def export(
             f"This model's class, {type(trained.model).__name__}, is not the {name} that its settings name. "
             "Make it with ssmjax.new_model, naming that class as model.name, and give it the weights with with_params."
         )
-    sources = [trained.path] if trained.path else []
+    # Listed now, since the private folder below may be made inside the run.
+    sources = list(trained.path.iterdir()) if trained.path else []
     path.absolute().parent.mkdir(parents=True, exist_ok=True)
     # Written beside its place first, so that a refusal or a full disk leaves nothing that looks whole.
     with tempfile.TemporaryDirectory(dir=path.absolute().parent) as partial:
@@ -47,6 +49,8 @@ def export(
         if not one_file:
             written.mkdir()
         _WRITERS[format](trained, written, reporter)
+        if not sources:  # weights in memory may have come from any run
+            written.chmod(written.stat().st_mode & stat.S_IRWXU)
         restrict(written, sources)
         if one_file:
             path.touch(exist_ok=False)  # it fails if a file has appeared meanwhile

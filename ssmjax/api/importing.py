@@ -60,7 +60,7 @@ def import_safetensors(
 
     `norm`, `activation` and `norm_epsilon` must say what another trainer's sidecar leaves out.
     """
-    options = {"norm": norm, "activation": activation, "norm_epsilon": norm_epsilon}
+    options: dict[str, Any] = {"norm": norm, "activation": activation, "norm_epsilon": norm_epsilon}
     chosen = {name: value for name, value in options.items() if value is not None}
     for name, value in chosen.items():
         if name != "norm_epsilon" and value not in (choices := get_args(get_type_hints(GPT)[name])):
@@ -108,7 +108,7 @@ def import_flat(
 
 def _save(found: TrainedModel, out: str | Path, sources: Iterable[str | Path]) -> Path:
     folder = RunFolder(out).path
-    paths = [Path(source).expanduser() for source in sources]
+    paths = [path for it in sources if (path := Path(it).expanduser()).exists()]  # a name on the hub is public
     folder.mkdir(parents=True, exist_ok=True)
     restrict(folder, paths)  # first, so that nobody can open a file while it is written
     restrict(found.save(out), paths)

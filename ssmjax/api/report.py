@@ -40,11 +40,12 @@ def report(run: str | Path, *, out: str | Path | None = None) -> Report:
         tokenizer = read_object(folder, f"tokenizer/{DESCRIPTION_FILE}") or read_object(folder, DESCRIPTION_FILE)
         page = whole_page(without_folders(RunView(folder).contents(), tokenizer.get("name")))
         path.parent.mkdir(parents=True, exist_ok=True)
+        sources = [it for it in folder.iterdir() if it.name != path.name]  # before the private folder joins them
         # Where nobody else can look, until it has its permissions. A link at `path` is replaced, not written through.
         with tempfile.TemporaryDirectory(dir=path.parent) as partial:
             written = Path(partial, path.name)
             written.write_bytes(page.encode())
-            restrict(written, [folder])
+            restrict(written, sources)
             written.replace(path)
     except OSError as error:
         raise UserError(f"Cannot make {path} ({error}). Check the permissions, or choose another --out.") from error

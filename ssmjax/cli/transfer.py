@@ -1,7 +1,7 @@
 """`import` and `export`."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 from typer import Argument, Option
@@ -41,7 +41,7 @@ def import_safetensors(
     tokenizer: options.Tokenizer = None,
 ) -> None:
     """Read an export, or a PyTorch trainer's GPT. The options must say what its sidecar does not."""
-    chosen = {"norm": norm, "activation": activation, "norm_epsilon": norm_epsilon}
+    chosen: dict[str, Any] = {"norm": norm, "activation": activation, "norm_epsilon": norm_epsilon}
     _print_import(reported(ssmjax.import_safetensors, source, out=out, tokenizer=tokenizer, **chosen))
 
 

@@ -22,7 +22,7 @@ from ssmjax.models.registry import model_settings
 from ssmjax.reporting import Reporter
 from ssmjax.runs import code
 from ssmjax.runs.snapshots import Progress
-from ssmjax.settings.schema import Settings
+from ssmjax.settings.schema import ServeSettings, Settings
 from ssmjax.settings.validation import build
 
 FORMAT_VERSION = 1
@@ -44,7 +44,7 @@ def write(trained: TrainedModel, folder: Path, reporter: Reporter) -> None:
     model, tokenizer, progress = trained.model, trained.tokenizer, trained.progress
     settings = dataclasses.asdict(trained.settings) | {"model": model_settings(trained.settings, model)}
     del settings["samples"]  # their prompts may quote private text
-    del settings["serve"]  # its address is this machine's
+    settings["serve"] = dataclasses.asdict(ServeSettings())  # its address is this machine's
     code.copy_into(folder, settings)
     settings = code.as_stored(settings)
     config, tensors = settings.pop("model"), arrays.flatten(trained.params)

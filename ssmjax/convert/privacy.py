@@ -3,12 +3,12 @@
 import os
 import re
 import stat
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import suppress
+from collections.abc import Iterable, Mapping
 from pathlib import Path, PureWindowsPath
 from typing import Any
 
 from ssmjax.data.tokenizers import HUB_NAME
+from ssmjax.files import limit_readers
 
 _PATHS = ("paths", "validation_paths", "batch_starts", "tokenizer", "recipe")
 _TEXTS = ("field", "separator", "add_tokens", "prompts", "samples", "markers", "labels")  # in which a slash is text
@@ -42,23 +42,10 @@ def without_folders(value: Any, tokenizer_name: str | None, key: str = "") -> An
     return _FOLDERS.sub(lambda found: "" if os.path.isdir(found[1]) else found[0], value)
 
 
-def restrict(copy: Path, sources: Iterable[Path]) -> None:
-    """Close `copy`, and all that it holds, to whoever cannot read the whole of `sources`."""
-    group, closed = copy.stat().st_gid, 0
-    for _, source in (entry for it in sources for entry in _entries(it)):
-        needed = 0o5 if stat.S_ISDIR(source.st_mode) else 0o4
-        others_read = source.st_mode & needed == needed
-        group_reads = source.st_mode >> 3 & needed == needed
-        # The members of another group may or may not be in the source's.
-        closed |= 0 if group_reads and (others_read or source.st_gid == group) else stat.S_IRWXG
-        closed |= 0 if others_read and (group_reads or source.st_gid == group) else stat.S_IRWXO
-    for path, found in _entries(copy):
-        if found.st_mode & closed:
-            path.chmod(stat.S_IMODE(found.st_mode) & ~closed)
-
-
-def _entries(top: Path) -> Iterator[tuple[Path, os.stat_result]]:
-    inner = (Path(parent, name) for parent, folders, files in os.walk(top) for name in (*folders, *files))
-    for path in (top, *inner):
-        with suppress(FileNotFoundError):  # training may prune a checkpoint meanwhile
-            yield path, path.stat()
+def restrict(copy: Path, sources: Iterable[str | Path]) -> None:
+    """`limit_readers`, for a file or for a folder with all that it holds."""
+    limit_readers(copy, map(str, sources))
+    allowed = copy.stat().st_mode | stat.S_IRWXU
+    for path in copy.rglob("*"):
+        if (mode := path.stat().st_mode) & 0o777 & ~allowed:
+            path.chmod(mode & allowed & 0o777)

@@ -85,7 +85,8 @@ def test_a_trained_run_is_shared_without_paths_and_used_like_a_run(cli, corpus, 
     private = tmp_path / "private"
     SubwordTokenizer.learn(270, [story(500)]).save(private)
     (private / "cell.py").write_text("def cell(state, decay, drive):\n    return decay * state + drive\n")
-    settings = SMALL | {"steps": 2, "model.depth": 1, "model.width": 8, "model.ngrams": 0, "paths": [corpus]}
+    (own := private / "stage.txt").write_text(story(500).upper())
+    settings = SMALL | {"steps": 2, "model.depth": 1, "model.width": 8, "model.ngrams": 0, "paths": [own]}
     settings |= {"data.tokenizer": private / "tokenizer.json", "model.recurrence": f"{private}/cell.py:cell"}
     run = ssmjax.train("ssm-tiny", data=corpus, out=tmp_path / "run", settings=settings).run
     folder = export(run).rename(tmp_path / "moved")

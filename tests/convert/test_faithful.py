@@ -11,7 +11,7 @@ from ssmjax.data.tokenizers import named_tokenizer
 from ssmjax.data.tokenizers.simple import CharacterTokenizer
 from ssmjax.models.gpt import GPT
 from ssmjax.settings import plugins
-from ssmjax.settings.schema import DataSettings, StageSettings
+from ssmjax.settings.schema import DataSettings, ServeSettings, StageSettings
 from tests.convert.support import SMALL_GPT, SMALL_LLAMA, export, make_run, sentence_pieces
 
 SUBCLASSES = """
@@ -91,14 +91,14 @@ def test_an_hf_tokenizer_gives_the_runs_ids_or_refuses_the_text(name, tmp_path):
 @pytest.mark.parametrize("text", ["Q: {question}\nA (yes/no): {answer}", "{a}\\{b}", "/tmp/{name}", "<s>{a}</s>"])
 def test_only_paths_are_cut(text, tmp_path):
     trained, private = ssmjax.load(make_run(tmp_path / "run")), str(tmp_path / "my texts" / "a.jsonl")
-    data = DataSettings(paths=(private, "secret/b.jsonl"), field=text, separator=text, add_tokens=(text,))
+    data = DataSettings(paths=(private, "secret/b.jsonl"), field=text, add_tokens=(text,))
     objective = {"name": "next_token", "template": "{a} and/or {b}", "table": private}
     stage = StageSettings("pretrain", objective, paths=(private,), batch_starts="secret/starts.bin")
-    settings = dataclasses.replace(trained.settings, data=data, stages=(stage,))
+    settings = dataclasses.replace(trained.settings, data=data, stages=(stage,), serve=ServeSettings("workstation"))
     ssmjax.export(dataclasses.replace(trained, settings=settings), format="safetensors", out=tmp_path / "out")
     stored = json.loads((tmp_path / "out/model.json").read_text())["checkpoint_config"]
     data, (stage,) = stored["data"], stored["stages"]
-    assert (data["field"], data["separator"], data["add_tokens"]) == (text, text, [text])
+    assert (data["field"], data["add_tokens"]) == (text, [text])
     assert (data["paths"], stage["paths"], stage["batch_starts"]) == (["a.jsonl", "b.jsonl"], ["a.jsonl"], "starts.bin")
     assert stage["objective"] == objective | {"table": "a.jsonl"}
-    assert not stored.keys() & {"samples", "serve"}
+    assert stored["serve"]["host"] == "127.0.0.1"

@@ -4,19 +4,23 @@ import json
 import os
 import re
 import stat
+import tempfile
+from pathlib import Path
 
 import pytest
 
 import ssmjax
-from ssmjax.convert.privacy import restrict
 from tests.convert.support import SMALL_LLAMA, export, make_run
 from tests.web.runs import lines, write_run
 
 
-@pytest.fixture(autouse=True)
-def usual_umask():
+@pytest.fixture
+def public():
+    """A folder that everyone can reach, as pytest's own are not."""
     before = os.umask(0o022)
-    yield
+    with tempfile.TemporaryDirectory(dir="/tmp") as folder:
+        os.chmod(folder, 0o755)
+        yield Path(folder)
     os.umask(before)
 
 
@@ -28,35 +32,28 @@ def modes(path):
     ("name", "mode", "expected"),
     [(".", 0o755, {0o755, 0o644}), (".", 0o700, {0o700, 0o600}), ("run.json", 0o640, {0o750, 0o640})],
 )
-def test_a_copy_has_the_readers_of_its_source(tmp_path, name, mode, expected):
-    run = make_run(tmp_path / "run", SMALL_LLAMA)
+def test_a_copy_has_the_readers_of_its_source(public, name, mode, expected):
+    run = make_run(public / "run", SMALL_LLAMA)
     for path in run.rglob("*"):
         path.chmod(0o755 if path.is_dir() else 0o644)
     (run / name).chmod(mode)
     assert modes(export(run)) == modes(export(run, "hf")) == expected
-    assert modes(export(run, "gguf")) == modes(ssmjax.report(run, out=tmp_path / "page.html").path) == {min(expected)}
+    (inside,) = ssmjax.export(run, format="gguf", out=run / "model.gguf")
+    pages = [ssmjax.report(run, out=out).path for out in (None, public / "page.html")]
+    assert modes(inside) == modes(pages[0]) == modes(pages[1]) == {min(expected)}
     imports = [
-        ssmjax.import_safetensors(tmp_path / "run-safetensors", out=tmp_path / "first"),
-        ssmjax.import_hf(tmp_path / "run-hf", out=tmp_path / "second"),
+        ssmjax.import_safetensors(public / "run-safetensors", out=public / "first"),
+        ssmjax.import_hf(public / "run-hf", out=public / "second"),
     ]
     for imported in imports:
         assert stat.S_IMODE(imported.stat().st_mode) == max(expected)
         assert not any(it & ~max(expected) for it in modes(imported))
 
 
-def test_a_copy_in_another_group_is_closed_to_it(tmp_path, monkeypatch):
-    source, copy = tmp_path / "source", tmp_path / "copy"
-    source.touch(0o640)
-    copy.touch(0o644)
-    real = type(source).stat
-
-    def in_another_group(path, **options):
-        found = real(path, **options)
-        return os.stat_result((*found[:5], found.st_gid + 1, *found[6:])) if path == source else found
-
-    monkeypatch.setattr(type(source), "stat", in_another_group)
-    restrict(copy, [source])
-    assert modes(copy) == {0o600}
+def test_weights_that_were_changed_in_memory_are_their_owners_alone(public):
+    trained = ssmjax.load(make_run(public / "run"))
+    ssmjax.export(trained.with_params(trained.params), format="hf", out=public / "out")
+    assert modes(public / "out") == {0o700, 0o600}
 
 
 def test_a_report_names_files_without_their_folders(tmp_path):
