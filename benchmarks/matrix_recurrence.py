@@ -7,10 +7,8 @@ The peer pins its own JAX and needs Python 3.12, so give it an environment of it
 """
 
 import functools
-import statistics
 import sys
 from collections.abc import Callable
-from time import perf_counter
 from typing import Any
 
 import measure
@@ -62,23 +60,6 @@ def with_gradient(operation: Callable, inputs: list[np.ndarray], cotangent: np.n
     return functools.partial(jax.jit(both), *jax.device_put((inputs, cotangent)))
 
 
-def settled_seconds(contender: Callable[[], Any]) -> float:
-    """One call, after untimed ones. A call straight after the peer's triangular solve takes up to twice as long."""
-    import jax
-
-    settled = perf_counter() + SETTLING_SECONDS
-    while perf_counter() < settled:
-        jax.block_until_ready(contender())
-    started = perf_counter()
-    jax.block_until_ready(contender())
-    return perf_counter() - started
-
-
-def median_seconds(contenders: dict[str, Callable[[], Any]]) -> dict[str, float]:
-    turns = [{name: settled_seconds(contender) for name, contender in contenders.items()} for _ in range(TURNS)]
-    return {name: statistics.median(turn[name] for turn in turns) for name in contenders}
-
-
 def race(recurrence: str, batch: int, time: int) -> None:
     given = example(recurrence, batch, time)
     operations: dict[str, Callable] = {"ssmjax": ours, "jax-linear-attention": functools.partial(peer, recurrence)}
@@ -95,7 +76,7 @@ def race(recurrence: str, batch: int, time: int) -> None:
     )
     if not difference < 1e-4:
         raise SystemExit(f"The outputs or gradients of {recurrence} differ by {difference:.0e} of their largest value.")
-    seconds = median_seconds(contenders)
+    seconds = measure.median_seconds(contenders, TURNS, 1, SETTLING_SECONDS)
     best = {name: min(seconds[f"{name} {chunk}"] for chunk in CHUNKS) for name in operations}
     print(f"{recurrence}, {batch} x {time:,}: results agree to {difference:.0e}")
     for name in operations:

@@ -26,13 +26,21 @@ def machine() -> str:
     return f"{where}, {'with' if has_native_bf16() else 'no'} native bf16, jax {jax.__version__}"
 
 
-def median_seconds(contenders: Mapping[str, Callable[[], Any]], rounds: int = 7, calls: int = 3) -> dict[str, float]:
-    """Seconds a call. The contenders take turns, so that a drift in the machine's speed reaches them all."""
+def median_seconds(
+    contenders: Mapping[str, Callable[[], Any]], rounds: int = 7, calls: int = 3, settling: float = 0
+) -> dict[str, float]:
+    """Seconds a call. The contenders take turns, so that a drift in the machine's speed reaches them all.
+
+    Each first runs untimed for `settling` seconds: another library's threads go on spinning after its call.
+    """
     import jax
 
     times: dict[str, list[float]] = {name: [] for name in contenders}
     for _ in range(rounds + 1):
         for name, contender in contenders.items():
+            settled = time.perf_counter() + settling
+            while time.perf_counter() < settled:
+                jax.block_until_ready(contender())
             started = time.perf_counter()
             jax.block_until_ready([contender() for _ in range(calls)])
             times[name].append((time.perf_counter() - started) / calls)
@@ -62,7 +70,7 @@ def stepper(recipe: Any, stage_name: str | None, changes: Mapping[str, Any]) -> 
 def command(*arguments: Any, environment: Mapping[str, str] | None = None) -> tuple[float, str]:
     """The wall time and the output of one `ssmjax` process."""
     started = time.perf_counter()
-    line = [sys.executable, "-m", "ssmjax", *map(str, arguments)]
+    line = [sys.executable, "-P", "-m", "ssmjax", *map(str, arguments)]
     done = subprocess.run(line, env={**os.environ, **(environment or {})}, capture_output=True, text=True)
     if done.returncode:
         raise SystemExit(done.stderr)

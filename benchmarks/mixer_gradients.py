@@ -112,7 +112,8 @@ def race(title: str, makers: dict[str, Callable[[int], Contender]]) -> None:
     counts = {name: weights for name, (_, weights) in contenders.items()}
     if len(set(counts.values())) > 1:
         raise SystemExit(f"The models differ in their numbers of weights: {counts}")
-    seconds = measure.median_seconds({name: gradient for name, (gradient, _) in contenders.items()}, rounds=5, calls=1)
+    gradients = {name: gradient for name, (gradient, _) in contenders.items()}
+    seconds = measure.median_seconds(gradients, rounds=5, calls=1, settling=0.12)
     best = {name: min(seconds[f"{name} {chunk}"] for chunk in CHUNKS) for name in makers}
     print(f"{title}, {max(counts.values()):,} weights")
     for name in makers:

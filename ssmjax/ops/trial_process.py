@@ -6,7 +6,6 @@ import json
 import os
 import signal
 import subprocess
-import sys
 import tempfile
 import time
 from collections.abc import Iterator, Sequence
@@ -15,6 +14,7 @@ from typing import Any
 
 import jax
 
+from ssmjax.hardware.children import python_command
 from ssmjax.hardware.presets import PREALLOCATE
 from ssmjax.ops.obstacles import one_line
 from ssmjax.ops.trials import Report, Trial, failure
@@ -22,7 +22,7 @@ from ssmjax.settings import plugins
 
 SECONDS_ALLOWED = 300  # for each trial, most of which is compiling
 NOT_HELD = "its trial could not be held"  # which says nothing about the kernel
-_CHILD = Path(__file__).with_name("trial_child.py")
+_PROGRAM = "from ssmjax.ops.trial_child import main; main()"
 _FROM_OUTSIDE = ("SIGKILL", "SIGTERM", "SIGINT", "SIGHUP")
 
 
@@ -46,8 +46,9 @@ def _one_child(trials: Sequence[Trial]) -> Iterator[Report]:
         request.write_text(json.dumps(_request(trials)))
         reports.touch()
         with log.open("wb") as output:
-            command: list[Any] = [sys.executable, "-P", _CHILD, request, reports]
-            child = subprocess.Popen(command, env=_variables(), stdin=subprocess.DEVNULL, stdout=output, stderr=output)
+            command = python_command(_PROGRAM, str(request), str(reports))
+            variables = {**os.environ, PREALLOCATE.name: "false", "JAX_TRACEBACK_FILTERING": "off"}
+            child = subprocess.Popen(command, env=variables, stdin=subprocess.DEVNULL, stdout=output, stderr=output)
         try:
             lines = _lines(child, reports)
             if next(lines, None) is None:
@@ -93,7 +94,7 @@ def _end(child: subprocess.Popen, log: Path) -> str:
 
 
 def _request(trials: Sequence[Trial]) -> dict[str, Any]:
-    device, here = jax.local_devices()[0], Path.cwd()
+    device = jax.local_devices()[0]
     options = {"jax_platforms": jax.config.values["jax_platforms"]}
     if device.platform == "gpu":  # where several processes share a host, the first card may be another's
         options |= dict.fromkeys(
@@ -104,20 +105,5 @@ def _request(trials: Sequence[Trial]) -> dict[str, Any]:
         "jax": options,
         "device_kind": device.device_kind,
         "plugins": plugins.admitted(),
-        "folder": str(here),
-        "modules": [name for name, module in sys.modules.copy().items() if "." not in name and _lies_in(here, module)],
         "seconds": SECONDS_ALLOWED,
     }
-
-
-def _lies_in(folder: Path, module: Any) -> bool:
-    spec = getattr(module, "__spec__", None)
-    places = spec and (spec.submodule_search_locations or [spec.origin if spec.has_location else None])
-    return any(it and Path(it).parent.resolve() == folder for it in places or ())
-
-
-def _variables() -> dict[str, str]:
-    # The parent's path finds this very package and the user's modules. Its current folder may hold anything.
-    path = [str(it) for entry in sys.path if (it := Path(entry).resolve()) != Path.cwd()]
-    own = {"PYTHONPATH": os.pathsep.join(path), PREALLOCATE.name: "false", "JAX_TRACEBACK_FILTERING": "off"}
-    return {**os.environ, **own}

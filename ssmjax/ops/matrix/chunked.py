@@ -230,7 +230,7 @@ def _erase_in_the_loop(
         onward = [_remainder(it.shares, states) + _addition(it, written, precision) for it in exits]
         return onward, (states, written)
 
-    return _through_chunks(step, states, (exits, value, erasing), unroll=1)
+    return _through_chunks(step, states, (exits, value, erasing), _UNROLLED_CHUNKS // 2)
 
 
 def _through_chunks(step: Callable, states: States, given: Any, unroll: int) -> tuple[States, Any]:
