@@ -70,6 +70,7 @@ def chat_run(corpus, chats, tmp_path_factory):
 
     source = ssmjax.new_model("ssm-tiny", data=corpus, settings=SMALL_SSM | {"model.width": 32})
     settings = {"steps": 200, "optimizer.learning_rate": 0.02, "precision": "fp32", "batch_size": 3}
+    settings["data.split"] = "end"  # the few kinds of conversation would all fall on one side
     out = tmp_path_factory.mktemp("chat") / "talker"
     return ssmjax.train("chat", data=chats, out=out, init_from=source, settings=settings).run
 

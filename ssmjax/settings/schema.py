@@ -23,7 +23,7 @@ class DataSettings:
     validation_limit: Count = 1_000_000  # the most tokens that the fraction may take
     split: Literal["spread", "end"] = "spread"  # hold out a share of every file, or the end of the joined text
     weights: tuple[Positive, ...] = ()  # one for each path, which makes them a mixture
-    keep_splits: bool = True  # of a folder that has training, validation and test files
+    keep_splits: bool | None = None  # go by the names of a folder's files; none: only where they leave no doubt
     format: Literal["auto", "text", "json", "csv"] = "auto"
     field: str = "text"  # or several, with commas between them, or a template such as "{question} {answer}"
     join_rows: bool = False  # a file's records are the lines of one document

@@ -16,7 +16,7 @@ from tests.support import SMALL_GPT, assert_same_run, flags, manual_example
 
 HELLASWAG = {"objective.context_field": "ctx", "objective.choices_field": "endings", "objective.answer_field": "label"}
 SETTINGS = HELLASWAG | {"schedule": "constant", "schedule.warmup_steps": 0, "optimizer.learning_rate": 0.02}
-SETTINGS |= {"steps": 40, "freeze": "embedding", "precision": "fp32", "objective.separator": " "}
+SETTINGS |= {"steps": 40, "freeze": "embedding", "precision": "fp32", "objective.separator": " ", "data.split": "end"}
 
 
 @pytest.fixture(scope="module")

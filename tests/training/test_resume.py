@@ -163,7 +163,8 @@ def test_changes_are_refused_by_name(cli, tmp_path):
     assert "optimizer.learning_rate was" in refusal("--set", "optimizer.learning_rate=0.5")
     assert "steps was 4 and is now 3" in refusal(steps=3)
     assert "data.validation_limit was 1000000 and is now 50" in refusal("--set", "data.validation_limit=50")
-    assert "the data of stage manifold changed" in refusal("--set", f"paths={text}")
+    (other := text.with_name("other.txt")).write_text("the cat " * 300)
+    assert "the data of stage manifold changed" in refusal("--set", f"paths={other}")
     assert "stages was" in refusal("--stage", "base")
     text.write_text(story(3000).replace("t", "v"))  # the same ids, for other characters
     assert "the tokenizer changed" in refusal()
