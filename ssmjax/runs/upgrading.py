@@ -49,7 +49,6 @@ def description(stored: Mapping[str, Any]) -> dict[str, Any]:
 def settings(stored: dict[str, Any], release: int = 1) -> dict[str, Any]:
     """A run's or an export's settings. Those are stored in full, so one that is absent did not exist yet."""
     values = copy.deepcopy(stored)
-    values.setdefault("data", {})
     for former in (groups for last, groups in _FORMER_DEFAULTS.items() if last >= release):
         for name, group in _groups(values):
             for setting, value in former.get(name, {}).items():

@@ -19,6 +19,7 @@ RELEASE = Path(__file__).parents[1] / "data" / "release_1"
 PLUGINS, TEXT = RELEASE / "plugins", RELEASE / "inputs" / "story.txt"
 DLM_RUN = RELEASE.parent / "run_format_1" / "dlm"
 ROUNDING = 1e-4
+RECORDS_AS_RELEASED = {"data.split": "end"}  # a new run holds out other records
 
 
 def expected(name):
@@ -117,7 +118,7 @@ def _train(folder, base, data, settings):
 def _train_scan(folder):
     settings = {"model.depth": 1, "model.recurrence": f"{PLUGINS}/cells.py:fast", "reset_at_documents": True}
     settings |= {"objective": f"{PLUGINS}/objectives.py:Noisy", "data.field": "prompt", "data.tokenizer": "bpe:258"}
-    return _train(folder, "ssm", RELEASE / "inputs" / "replies.jsonl", settings)
+    return _train(folder, "ssm", RELEASE / "inputs" / "replies.jsonl", settings | RECORDS_AS_RELEASED)
 
 
 def _train_cell(folder):
@@ -132,7 +133,11 @@ def _fine_tune(folder, source, data, objective):
         folder / "recipe.py", {"model": {}, "precision": "fp32", "samples": {"tokens": 0}, "stages": [stage]}
     )
     summary = ssmjax.train(
-        recipe, data=RELEASE / "inputs" / data, init_from=copy_run(source, folder), out=folder / "run"
+        recipe,
+        data=RELEASE / "inputs" / data,
+        init_from=copy_run(source, folder),
+        out=folder / "run",
+        settings=RECORDS_AS_RELEASED,
     )
     return {"history": history(summary.run)}
 
