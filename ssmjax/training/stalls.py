@@ -18,6 +18,7 @@ T = TypeVar("T")
 
 _SECONDS_BETWEEN_LOOKS = 0.1
 _SECONDS_AFTER_A_SIGNAL = 5
+_SECONDS_AT_EXIT = 60
 _MARGIN = 10  # how many times slower than expected healthy work may be
 _BUSY = 0.05  # of a core
 
@@ -29,6 +30,7 @@ class Watch:
         self._seconds = 60 * minutes
         self._stop = stop
         self._lanes: dict[int, queue.SimpleQueue] = {}
+        self._latest: dict[int, Future] = {}  # each lane's job
         self._advances = 0
         self._longest = 0.0  # of the waits that ended
         self._is_closed = False
@@ -41,7 +43,7 @@ class Watch:
         if lane not in self._lanes:
             self._lanes[lane] = queue.SimpleQueue()
             threading.Thread(target=_work, args=(self._lanes[lane],), name="device", daemon=True).start()
-        future = Future[T]()
+        future = self._latest[lane] = Future[T]()
         self._lanes[lane].put((job, future))
         return future
 
@@ -61,12 +63,14 @@ class Watch:
                 waited = idle = 0.0
             patience = min(self._seconds, _SECONDS_AFTER_A_SIGNAL) if self._stop.signal else self._seconds
             if idle > max(patience, _MARGIN * self._longest):
+                self._latest.clear()
                 raise RunError(
                     f"{self._name} stalled: the device gave no result for {waited:,.0f} s. Earlier checkpoints are "
                     "intact, and a new process can resume. Look for a hang in the mixer or the driver; if the work "
                     "is really that slow, raise stall_minutes."
                 )
         self._longest = max(self._longest, waited if is_familiar else idle)
+        self._latest = {lane: it for lane, it in self._latest.items() if not it.done()}
         return future.result()
 
     def advancing(self, pieces: Iterable[T]) -> Iterator[T]:
@@ -81,6 +85,9 @@ class Watch:
         self._is_closed = True
         for jobs in self._lanes.values():
             jobs.put(None)
+        if self._latest:
+            # After an interruption. Python waits for this thread, and would abort if it ended during a call of XLA.
+            threading.Thread(target=wait, args=(list(self._latest.values()), _SECONDS_AT_EXIT)).start()
 
 
 def _work(jobs: queue.SimpleQueue) -> None:
