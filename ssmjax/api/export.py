@@ -10,10 +10,8 @@ from ssmjax.api.load import Source, load
 from ssmjax.convert import exported, gguf, hf, nx
 from ssmjax.convert.privacy import restrict
 from ssmjax.errors import UserError, unknown
-from ssmjax.files import local_path
-from ssmjax.models.registry import MODELS
+from ssmjax.files import is_empty, local_path
 from ssmjax.reporting import Reporter
-from ssmjax.settings import plugins
 
 # Each takes a model, an empty folder (for gguf, a file's path) and a reporter.
 _WRITERS = {"safetensors": exported.write, "hf": hf.write, "gguf": gguf.write, "nx": nx.write}
@@ -31,15 +29,10 @@ def export(
     path, reporter, one_file = local_path(out), reporter or Reporter(), format == "gguf"
     if one_file and os.path.lexists(path):
         raise UserError(f"{out} exists, so it is left alone. Give --out the name of a new file, such as model.gguf.")
-    if path.exists() and (not path.is_dir() or any(path.iterdir())):
+    if path.exists() and (not path.is_dir() or not is_empty(path)):
         raise UserError(f"{out} exists and is not empty, so it is left alone. Choose another --out.")
     trained = load(run, checkpoint=checkpoint, reporter=reporter)
-    # Its class is what the weights are run with, and an export records only the name.
-    if type(trained.model) is not plugins.resolve("model", name := trained.settings.model["name"], MODELS):
-        raise UserError(
-            f"This model's class, {type(trained.model).__name__}, is not the {name} that its settings name. "
-            "Make it with ssmjax.new_model, naming that class as model.name, and give it the weights with with_params."
-        )
+    trained.check_class()
     # Listed now, since the private folder below may be made inside the run.
     sources = list(trained.path.iterdir()) if trained.path else []
     path.absolute().parent.mkdir(parents=True, exist_ok=True)

@@ -26,6 +26,7 @@ from ssmjax.settings.validation import build
 from ssmjax.training import auto, resuming
 from ssmjax.training.adopting import adopt
 from ssmjax.training.callback_list import AnyCallback, CallbackList
+from ssmjax.training.context import with_trained_context
 from ssmjax.training.experiment import Experiment
 from ssmjax.training.stopping import Stop
 
@@ -60,12 +61,13 @@ def train(
         folder.check_writable()
     if is_built_in and name == auto.NAME and init_from is not None:
         raise UserError("auto chooses a new model, so it takes no --init-from. Give --budget with another recipe.")
-    written, chosen = resolve(recipe, folder, changes, [stages] if isinstance(stages, str) else stages, reporter)
+    stages = [stages] if isinstance(stages, str) else stages
+    written, chosen = resolve(recipe, folder, changes, stages, reporter, is_new_model=init_from is None)
 
     with _listen(chosen.serve) if serve else nullcontext() as server:
         source = None if init_from is None else load(init_from, reporter=reporter)
         chosen, tokenizer, weights = adopt(chosen, source, changes, reporter) if source else (chosen, None, {})
-        experiment = Experiment(chosen, tokenizer, reporter)
+        experiment = Experiment(chosen, tokenizer, reporter, is_stored=not folder.is_blank())
         if not folder.is_blank():
             experiment.data.recognise(folder.manifest().hashes)
         resuming.check_left_out(recipes.load_recipe(written, {}), experiment, weights)
@@ -87,7 +89,12 @@ def train(
 
 
 def resolve(
-    recipe: recipes.Recipe, folder: RunFolder, changes: Mapping[str, Any], stages: Sequence[str], reporter: Reporter
+    recipe: recipes.Recipe,
+    folder: RunFolder,
+    changes: Mapping[str, Any],
+    stages: Sequence[str],
+    reporter: Reporter,
+    is_new_model: bool = True,
 ) -> tuple[dict[str, Any], Settings]:
     """The recipe as written, and the settings that a command asks of `folder`.
 
@@ -103,6 +110,8 @@ def resolve(
     elif is_built_in and name == auto.NAME:
         written = auto.fitted_recipe(changes, reporter)
     settings = recipes.load_recipe(written, changes, stages)
+    if is_new_model and (not stored or upgrading.fits_context(stored.release)):
+        settings = with_trained_context(settings, changes)
     if stored:
         settings = upgrading.command(settings, written, changes, stored.release)
         settings = resuming.with_stored_steps(settings, build(Settings, stored.settings))
@@ -131,7 +140,7 @@ def resume(
         build_model(own, 1)
     with _listen(chosen.serve) if serve else nullcontext() as server:
         tokenizer = folder.tokenizer() if chosen.data.tokenizer == own.data.tokenizer else None
-        experiment = Experiment(chosen, tokenizer, reporter or Reporter())
+        experiment = Experiment(chosen, tokenizer, reporter or Reporter(), is_stored=True)
         experiment.data.recognise(stored.hashes)
         with folder.claim() if hosts.is_leader() else nullcontext():
             if hosts.is_leader():

@@ -141,7 +141,7 @@ def _data_key(builder: Builder) -> str:
         [settings.field, settings.encoding, settings.token_bits],
         [float(settings.validation_fraction), settings.validation_limit],
         *([[settings.join_rows, settings.special_tokens]] if settings.reading > 1 else []),
-        *([] if predates_checks(settings) else [[settings.split, settings.separator]]),
+        [settings.split, settings.separator],
     )
 
 

@@ -46,7 +46,7 @@ class Unreadable(NotData):
 
 def predates_checks(settings: DataSettings) -> bool:
     """Whether these are the settings of a run that release 1 or 2 began. It must resume on whatever those took."""
-    return settings.split == "end" and not settings.separator
+    return settings.reading < 3
 
 
 @dataclass(frozen=True)
@@ -174,11 +174,16 @@ def _expand(pattern: str) -> tuple[Path, list[Path]]:
     return literal, list(dict.fromkeys(files))  # ** matches both a folder and its files
 
 
+def _is_run(folder: Path) -> bool:
+    """Its lock comes first, but some versions of filelock have deleted that."""
+    return os.path.exists(folder / RUN_LOCK) or all(os.path.exists(folder / it) for it in ("run.json", "tokenizer"))
+
+
 def _walk(folder: Path) -> Iterator[Path]:
     with reading(folder):
         entries = [entry for entry in folder.iterdir() if not entry.name.startswith(".")]
     for entry in entries:
-        if entry.is_dir() and os.path.exists(entry / RUN_LOCK):  # `--data .` must not read its own run
+        if entry.is_dir() and _is_run(entry):  # `--data .` must not read its own run
             continue
         if entry.is_dir() and not entry.is_symlink():  # following links could go round for ever
             yield from _walk(entry)

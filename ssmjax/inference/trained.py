@@ -24,10 +24,11 @@ from ssmjax.inference.turns import Turns
 from ssmjax.models.contract import Activations, LanguageModel
 from ssmjax.models.dlm.foresight import Rollout, roll_out
 from ssmjax.models.dlm.model import DLM
-from ssmjax.models.registry import model_settings
+from ssmjax.models.registry import MODELS, model_settings
 from ssmjax.runs.folder import RunFolder, describe_run
 from ssmjax.runs.manifest import IMPORTED
 from ssmjax.runs.snapshots import Progress
+from ssmjax.settings import plugins
 from ssmjax.settings.schema import Settings
 from ssmjax.settings.validation import build
 
@@ -66,6 +67,7 @@ class TrainedModel:
 
     def save(self, out: str | Path) -> Path:
         """Make a new run of these weights and their tokenizer, with none of their text. Returns its path."""
+        self.check_class()
         folder, parents = RunFolder(out), {part: arrays.digest(values) for part, values in self.params.items()}
         # What the settings leave open, such as the sizes of parts that are absent, stays open for `init_from`.
         sizes = {key: it for key, it in model_settings(self.settings, self.model).items() if key in self.settings.model}
@@ -80,6 +82,14 @@ class TrainedModel:
                 manifest, settings, self.tokenizer, self.params, steps=self.progress.part_steps, window=window
             )
         return folder.path
+
+    def check_class(self) -> None:
+        """Its class is what the weights are run with, and a run or an export records only the name."""
+        if type(self.model) is not plugins.resolve("model", name := self.settings.model["name"], MODELS):
+            raise UserError(
+                f"This model's class, {type(self.model).__name__}, is not the {name} that its settings name. Make it "
+                "with ssmjax.new_model, naming that class as model.name, and give it the weights with with_params."
+            )
 
     def sample(
         self,

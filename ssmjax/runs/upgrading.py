@@ -25,7 +25,7 @@ _FORMER_DEFAULTS: dict[int, dict[str, dict[str, Any]]] = {
         "model gpt": {**_STACK, "mixers": ["attention"]},
     },
     2: {
-        "data": {"split": "end", "separator": ""},
+        "data": {"reading": 2, "split": "end", "separator": "", "keep_splits": True},
         "objective chat": {"context_tokens": 1024},
     },
 }
@@ -65,6 +65,11 @@ def command(requested: Settings, recipe: Mapping[str, Any], changes: Mapping[str
     if release == 1:
         _ignore_adam_weight_decay(values)
     return build(Settings, values)
+
+
+def fits_context(release: int) -> bool:
+    """Whether that release made a model's context its training window."""
+    return release > 2
 
 
 def _ignore_adam_weight_decay(values: dict[str, Any]) -> None:

@@ -32,7 +32,7 @@ class DataSettings:
     add_tokens: tuple[str, ...] = ()
     encoding: str = "auto"
     token_bits: Count | None = None  # the width of ids in a headerless token file
-    reading: Count = 2  # the version of the rules for reading. A run keeps the one that it began with
+    reading: Count = 3  # the version of the rules for reading. A run keeps the one that it began with
 
     def __post_init__(self) -> None:
         if self.reading > DataSettings.reading:

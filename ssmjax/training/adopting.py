@@ -39,8 +39,8 @@ def adopt(
     model, weights = source.model, source.params
     sizes = {"vocabulary_size": max(model.vocabulary_size, tokenizer.vocabulary_size)}
     if (limit := model.context_limit()) and "context" in settings.model:
-        asks_for_window = any(key.endswith("seq_len") for key in changed) and "model.context" not in changed
-        windows = [it.seq_len for it in stages if asks_for_window]
+        may_grow = "context" in model.adjustable or any(key.endswith("seq_len") for key in changed)
+        windows = [it.seq_len for it in stages if may_grow and "model.context" not in changed]
         sizes["context"] = max([build_model(settings, 1).context, *windows])  # type: ignore[attr-defined]
         if sizes["context"] < limit and "context" not in model.adjustable:
             raise UserError(f"--init-from has a model.context of {limit}, which can only grow. Leave that setting out.")

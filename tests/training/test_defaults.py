@@ -35,15 +35,15 @@ def tune(source, data, out, **settings):
 
 
 @pytest.mark.slow
-def test_a_mixer_that_reads_ahead_is_refused_by_train_and_sweep(corpus, tmp_path):
+def test_a_mixer_that_reads_ahead_is_refused_by_train_and_sweep(corpus, tmp_path, caplog):
     (tmp_path / "peek.py").write_text(PEEK)
     name = f"{tmp_path / 'peek.py'}:Peek"
     with pytest.raises(UserError, match="sees the future"):
         ssmjax.train("ssm-tiny", data=corpus, out=tmp_path / "run", settings=SMALL_SSM | {"model.mixers": name})
-    with pytest.raises(UserError, match="sees the future"):
-        vary = {"model.mixers": ["linear", name]}
-        ssmjax.sweep("ssm-tiny", data=corpus, out=tmp_path / "sweep", settings=SMALL_SSM, vary=vary)
-    assert not list(tmp_path.rglob("run.json"))
+    vary, settings = {"model.mixers": ["linear", name]}, SMALL_SSM | {"steps": 1}
+    ssmjax.sweep("ssm-tiny", data=corpus, out=tmp_path / "sweep", settings=settings, vary=vary)
+    assert "sees the future" in caplog.text
+    assert [it.parent.name for it in tmp_path.rglob("run.json")] == ["model.mixers=linear,seed=0"]
 
 
 @pytest.mark.parametrize(
