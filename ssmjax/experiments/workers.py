@@ -162,9 +162,13 @@ class _Parent(Reporter):
 
 
 def _listen(calls: queue.SimpleQueue) -> None:
-    with suppress(EOFError, pickle.UnpicklingError):
-        while True:
-            calls.put(pickle.load(sys.stdin.buffer))
+    try:
+        with suppress(EOFError, pickle.UnpicklingError):
+            while True:
+                calls.put(pickle.load(sys.stdin.buffer))
+    except Exception:  # a call's module cannot be imported, and the parent would wait for ever
+        traceback.print_exc()
+        termination.leave(1)
     signal.raise_signal(signal.SIGTERM)  # training takes it as a request to save; at any other time it is the end
     calls.put(None)
 

@@ -82,6 +82,10 @@ def train_stage(
     def on_device(function: Callable[..., Any], *arguments: Any) -> Any:
         return watch.call(function, *arguments, is_familiar=training.step > first_step)
 
+    def launch(*arguments: Any) -> Any:
+        """XLA orders exchanges between processes only within a thread, and this one makes some while a step runs."""
+        return training.program(*arguments) if jax.process_count() > 1 else on_device(training.program, *arguments)
+
     def show(line: Line) -> Line:
         training.step, training.metrics = line["step"], line
         callback.on_step(training)
@@ -117,7 +121,7 @@ def train_stage(
                 metrics.restart_clock()
 
             with training.lock:
-                state, outputs = on_device(training.program, state, frozen, inputs)
+                state, outputs = launch(state, frozen, inputs)
                 training.params = training.params | state.params
             metrics.add(outputs, len(steps), operations)
             log(on_device(metrics.take, 1))  # one call late, so that the device never waits for the host

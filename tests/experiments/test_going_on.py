@@ -4,12 +4,14 @@ import atexit
 import importlib
 import shutil
 import tempfile
+from contextlib import closing
 from pathlib import Path
 
 import pytest
 
 import ssmjax
 from ssmjax.cli.experiments import read_vary
+from ssmjax.errors import RunError
 from ssmjax.experiments import pool, workers
 from tests.support import SMALL_SSM, flags
 
@@ -67,6 +69,17 @@ def test_fewer_steps_are_refused_before_any_trial(out, corpus, cli):
     vary = ["--vary", "model.dropout=0.10", "--vary", "optimizer.learning_rate=0.02,1e-2"]
     printed = cli("sweep", "ssm-tiny", "--data", corpus, *flags(QUICK | {"steps": 2}), *vary, "--out", out, status=2)
     assert "add --set stages.pretrain.steps=3" in printed.err and [it.name for it in out.iterdir()] == [BEGUN]
+
+
+class Unreadable:
+    def __reduce__(self):
+        return importlib.import_module, ("a_module_that_is_not_there",)
+
+
+def test_a_call_that_the_child_cannot_read_fails():
+    worker = workers.Worker(workers.Place())
+    with closing(worker), pytest.raises(RunError, match="exit status 1"):
+        worker.call(print, ssmjax.Reporter(), Unreadable())
 
 
 def origin(name, reporter):

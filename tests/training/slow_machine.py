@@ -2,6 +2,7 @@
 
 import dataclasses
 import sys
+from time import sleep
 from types import SimpleNamespace
 
 from ssmjax.training import loop, metrics
@@ -27,7 +28,7 @@ def slow_machine(monkeypatch):
         return real_compile(*arguments)
 
     # The clock gets no thread, so that the time never moves while it is read.
-    time = SimpleNamespace(monotonic=lambda: machine.now, process_time=lambda: machine.used)
+    time = SimpleNamespace(monotonic=lambda: machine.now, process_time=lambda: machine.used, sleep=sleep)
     for name, module in list(sys.modules.items()):
         if name.startswith("ssmjax.training.") and name.rpartition(".")[2] in ("budget", "clock", "stopping"):
             monkeypatch.setattr(module, "time", time, raising=False)

@@ -97,7 +97,8 @@ def test_callbacks_run_unwatched_in_the_callers_thread(corpus, tmp_path):
 
 def test_the_work_clock_leaves_out_only_gaps_without_work(monkeypatch):
     now = SimpleNamespace(wall=0.0, used=0.0)
-    monkeypatch.setattr(clock, "time", SimpleNamespace(monotonic=lambda: now.wall, process_time=lambda: now.used))
+    time = SimpleNamespace(monotonic=lambda: now.wall, process_time=lambda: now.used, sleep=clock.time.sleep)
+    monkeypatch.setattr(clock, "time", time)
     monkeypatch.setattr(clock, "_tick", lambda reference: None)
     work, readings = clock.WorkClock(), []
     for wall, used in [(0.5, 0), (3600, 0), (20, 20)]:  # waiting for a device, suspended, and holding the GIL
