@@ -151,7 +151,9 @@ def _rank(row: Row) -> tuple[float, ...]:
 
 def _text(trained: TrainedModel, data: recipes.Paths, reporter: Reporter) -> np.ndarray:
     if not data:
-        return trained.read_held_out().tokens
+        if len(tokens := trained.read_held_out().tokens) < 2:
+            raise UserError(f"{trained} has no held-out text to draw. Give one with --data.")
+        return tokens
     reading = recipes.change_data(trained.settings, recipes.changes({}, data))
     return prepare_to_score(reading, reporter, trained.tokenizer).corpus.train
 

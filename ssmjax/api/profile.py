@@ -126,7 +126,7 @@ def _experiment(
     settings: Settings, tokenizer: Tokenizer | None, reporter: Reporter, needs_its_data: bool
 ) -> Experiment:
     try:
-        return Experiment(settings, tokenizer, reporter)
+        return Experiment(settings, tokenizer, reporter, is_stored=tokenizer is not None)
     except UserError:
         if needs_its_data or tokenizer is None or not all(build_objective(it).reads_text for it in settings.stages):
             raise
@@ -135,7 +135,7 @@ def _experiment(
         file = Path(folder, "random.npy")
         np.save(file, np.random.default_rng(0).integers(tokenizer.vocabulary_size, size=size))
         random = {"data.paths": file, "data.validation_paths": (), "data.validation_fraction": 0}
-        experiment = Experiment(recipes.change(settings, random), tokenizer, reporter)
+        experiment = Experiment(recipes.change(settings, random), tokenizer, reporter, is_stored=True)
     reporter.note("The run's data cannot be read here, so random tokens take its place.")
     return experiment
 

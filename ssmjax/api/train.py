@@ -124,17 +124,21 @@ def resume(
     data: recipes.Paths = (),
     val_data: recipes.Paths = (),
     settings: Mapping[str, Any] | None = None,
+    budget: str | float | None = None,
     stop_after: str | float | None = None,
     serve: bool = False,
     reporter: Reporter | None = None,
     callbacks: Sequence[AnyCallback] = (),
 ) -> Summary:
-    """Go on with a run from its latest checkpoint. Give `data` only if the files have moved."""
+    """Go on with a run from its latest checkpoint. Give `data` only if the files have moved, and `budget` to raise it."""
     stop, folder, callback = Stop(stop_after), RunFolder(run), CallbackList(callbacks)
     stored, own = folder.manifest(), folder.settings()
     if folder.is_imported():
         raise UserError(f"{run} has no training to go on with. Use `ssmjax train RECIPE --init-from {run}`.")
-    chosen = recipes.change(own, recipes.changes(settings, data, val_data))
+    changes = recipes.changes(settings, data, val_data) | (
+        {} if budget is None else recipes.changes({"budget": budget})
+    )
+    chosen = recipes.change(own, changes)
     start_devices()
     with blaming(folder.path / MANIFEST):
         build_model(own, 1)

@@ -66,11 +66,11 @@ class Plan:
             keeps_its_recipe = begun and (self.recipe == auto.NAME or not blank)
             try:
                 basis = next(iter(begun.values())) if keeps_its_recipe else blank[0]
-                _, chosen = resolve(self.recipe, basis, changes, self.stages, Reporter())
+                _, chosen = resolve(self.recipe, basis, changes, self.stages, Reporter(), is_new_model=source is None)
                 tokenizer = None
                 if source:
                     chosen, tokenizer, _ = adopting.adopt(chosen, source, changes, Reporter())
-                experiment = Experiment(chosen, tokenizer, reporter)
+                experiment = Experiment(chosen, tokenizer, reporter, is_stored=len(begun) == len(same))
             except Exception as error:  # the user's own code may raise anything
                 cause = str(error) if isinstance(error, UserError | RunError) else f"{type(error).__name__}: {error}"
                 mistakes |= {trial.name: cause for trial in same}
@@ -122,6 +122,7 @@ def _check_goes_on(folder: "RunFolder", experiment: "Experiment") -> None:
     from ssmjax.training import resuming
 
     stored = folder.manifest()
+    experiment.data.recognise(stored.hashes)
     resuming.check_same_run(folder, experiment.manifest("", stored.parents))
     settings = resuming.with_stored_steps(experiment.settings, build(Settings, stored.settings))
     reached = sum(stage["done"] > 0 for stage in outline(folder.path)["stages"])

@@ -23,6 +23,7 @@ from ssmjax.models.contract import LanguageModel
 from ssmjax.reporting import Reporter
 
 BATCHES = (1, 8, 32)
+_SECONDS_TO_CLOSE = 60  # after which a stalled device is left behind
 _MOST_CONVERSATIONS = 32  # whose states are kept between turns
 MOST_OPEN = 96  # jobs: those in the batch, and those that wait
 _SECONDS_AHEAD = 0.5  # how far a paced row is decoded ahead of its reader, beyond the wait for a training step
@@ -143,7 +144,7 @@ class Engine(Callback):
         with self._changed:
             self._closed = True
             self._changed.notify()
-        self._thread.join()
+        self._thread.join(_SECONDS_TO_CLOSE)
         self._fail(self._jobs, RuntimeError("The server is shutting down"))
 
     def _run(self) -> None:

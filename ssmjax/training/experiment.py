@@ -1,6 +1,7 @@
 """Settings made ready to train: the data, the model and the stages. Making one finds mistakes, and writes no run."""
 
 import dataclasses
+from contextlib import closing
 
 from ssmjax.data.run_data import RunData
 from ssmjax.data.tokenizers import Tokenizer
@@ -18,6 +19,8 @@ from ssmjax.training.fitting import stage_budget
 from ssmjax.training.optimizers import check_optimizer
 from ssmjax.training.plugin_checks import faults
 from ssmjax.training.stage import Stage
+from ssmjax.training.stalls import Watch
+from ssmjax.training.stopping import Stop
 
 
 class Experiment:
@@ -44,7 +47,9 @@ class Experiment:
         self.settings = dataclasses.replace(settings, model=model_settings(settings, self.model))
         self.restate_stages()
         self.held_out = self.data.held_out(max(stage.objective.shortest_row for stage in self.stages))
-        for fault in faults(self.model, self.settings.model["name"], reporter):
+        with closing(Watch("The check of the model", settings.stall_minutes, Stop(None))) as watch:
+            found = watch.call(list, faults(self.model, self.settings.model["name"], reporter))
+        for fault in found:
             if not is_stored:
                 raise UserError(fault)
             reporter.warn(fault)
