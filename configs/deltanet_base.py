@@ -8,7 +8,7 @@ def get_config() -> dict:
     # 2.6 billion tokens: about 20 for each parameter.
     size = {"steps": 20_000, "batch_size": 16, "accumulation": 16, "seq_len": 512}
     return {
-        "model": {"name": "stack", "depth": 13, "width": 768, "mixers": ["deltanet"]},
+        "model": {"name": "stack", "depth": 13, "width": 768, "mixers": ["deltanet"], "mixer_options": {"chunk": 64}},
         "data": {"tokenizer": "bpe:32768"},
         "evaluation": {"every_steps": 500},
         "samples": {"every_steps": 500},

@@ -15,6 +15,7 @@ def get_config() -> dict:
             "heads": 12,
             "context": 512,
             "mixers": ["deltanet", "attention"],
+            "mixer_options": {"chunk": 64},
         },
         "data": {"tokenizer": "bpe:32768"},
         "evaluation": {"every_steps": 500},

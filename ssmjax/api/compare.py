@@ -121,6 +121,9 @@ def _score(
             if "reply" in scores["terms"]:  # by its source's text, the run that had learned least would win
                 reporter.note(f"{name} was taught to chat, so its loss is that of its held-out replies.")
                 row |= {"loss": scores["terms"]["reply"]["value"], "bits_per_byte": None}
+            elif not scores["tokens"]:
+                reporter.note(f"{name} was trained on records, so its loss is that of its held-out ones.")
+                row["loss"] = trained.progress.val_loss
             stages = trained.progress.stages.values()
             totals = {key: sum(stage[key] for stage in stages) for key in ("tokens", "seconds")}
             row |= {"parameters": arrays.count(trained.params)} | totals | {"unfinished": _unfinished(trained)}

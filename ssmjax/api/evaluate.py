@@ -18,6 +18,7 @@ from ssmjax.errors import UserError, unknown
 from ssmjax.inference.tasks import score_questions, summarise
 from ssmjax.inference.trained import TrainedModel
 from ssmjax.objectives.contract import Objective
+from ssmjax.objectives.examples import ExampleObjective
 from ssmjax.objectives.registry import OBJECTIVES, build_objective
 from ssmjax.objectives.scoring import Scores, score, score_each_source
 from ssmjax.reporting import Reporter
@@ -112,10 +113,13 @@ def evaluate(
 
 
 def _on_records(trained: TrainedModel) -> Scores:
-    """A run keeps no held-out conversations, but it has their score if training evaluated these very weights."""
+    """A run keeps no held-out records, but it has their scores if training evaluated these very weights."""
     progress = trained.progress
     scores = progress.stages.get(progress.stage, {}).get("scores", {}) if progress.val_loss is not None else {}
-    return {name: term for name, term in scores.items() if name == "reply"}
+    stage = next((it for it in trained.settings.stages if it.name == progress.stage), None)
+    if not (scores and stage and isinstance(build_objective(stage), ExampleObjective)):
+        return {}
+    return {name: term for name, term in scores.items() if name != "loss"} or scores
 
 
 def _check_task(task: str, data: recipes.Paths, seq_len: int | None) -> None:

@@ -12,6 +12,7 @@ from ssmjax.models.registry import build_model, model_settings
 from ssmjax.reporting import Reporter
 from ssmjax.runs.manifest import IMPORTED
 from ssmjax.settings import recipes
+from ssmjax.training.context import with_trained_context
 
 
 def new_model(
@@ -23,8 +24,10 @@ def new_model(
     reporter: Reporter | None = None,
 ) -> TrainedModel:
     """The weights, tokenizer and held-out text that `train` would begin with, given the same arguments."""
-    chosen = recipes.load_recipe(recipes.read_recipe(recipe), recipes.changes(settings, data, val_data))
+    changes = recipes.changes(settings, data, val_data)
+    chosen = recipes.load_recipe(recipes.read_recipe(recipe), changes)
     start_devices()
+    chosen = with_trained_context(chosen, changes)
     text = RunData(chosen, None, True, reporter or Reporter())
     model, held_out = build_model(chosen, text.tokenizer.vocabulary_size), text.held_out(2)
     chosen = dataclasses.replace(chosen, model=model_settings(chosen, model))

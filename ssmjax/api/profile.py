@@ -29,6 +29,7 @@ from ssmjax.runs.snapshots import Checkpoint
 from ssmjax.runs.writer import Writer
 from ssmjax.settings import recipes
 from ssmjax.settings.schema import ProfileSettings, Settings, StageSettings
+from ssmjax.training.context import with_trained_context
 from ssmjax.training.experiment import Experiment
 from ssmjax.training.loop import train_stage
 from ssmjax.training.stage import Stage
@@ -62,6 +63,7 @@ def profile(
     if folder:
         own, tokenizer = _of_a_run(folder, names, changes, reporter)
     chosen = recipes.change(own, changes) if own else recipes.load_recipe(recipes.read_recipe(source), changes, names)
+    chosen = chosen if own else with_trained_context(chosen, changes)
     # Nothing but steps. Which rows they read does not change their time, so a stage's own files need not be here.
     quiet: dict[str, Any] = {f"{duty}.every_steps": None for duty in ("save", "evaluation", "samples")}
     quiet |= {"save.every_minutes": None, "samples.tokens": 0, "steps_per_call": 1, "batch_starts": None}

@@ -73,7 +73,7 @@ def sweep(
     chosen = [plan.settings(written, trial.settings | {"seed": trial.seed}) for trial in trials]
     folders.refuse_repeats(trials, chosen)
     stored = folders.stored_runs(folder)
-    plan = replace(plan, changes=folders.former_defaults(stored, written, chosen[0]) | common)
+    plan = replace(plan, changes=folders.former_defaults(stored, written, chosen) | common)
     if not (trials := _own_share(folders.in_their_folders(trials, folder, stored), share)):
         reporter.note(f"There are more shares than trials, so share {share} has nothing to do.")
         return {"stopped_by": None, "trials": []}

@@ -114,7 +114,9 @@ def resolve(
         settings = with_trained_context(settings, changes)
     if stored:
         settings = upgrading.command(settings, written, changes, stored.release)
-        settings = resuming.with_stored_steps(settings, build(Settings, stored.settings))
+        begun = build(Settings, stored.settings)
+        settings = resuming.with_stored_steps(settings, begun)
+        settings = resuming.with_stored_warm_ups(settings, begun, recipes.load_recipe(written, {}))
     return written, settings
 
 
@@ -130,7 +132,7 @@ def resume(
     reporter: Reporter | None = None,
     callbacks: Sequence[AnyCallback] = (),
 ) -> Summary:
-    """Go on with a run from its latest checkpoint. Give `data` only if the files have moved, and `budget` to raise it."""
+    """Go on from the latest checkpoint. Give `data` only if the files have moved. A `budget` may be raised."""
     stop, folder, callback = Stop(stop_after), RunFolder(run), CallbackList(callbacks)
     stored, own = folder.manifest(), folder.settings()
     if folder.is_imported():

@@ -53,12 +53,26 @@ def in_their_folders(trials: Sequence[Trial], out: Path, stored: Mapping[str, Ma
     return found
 
 
-def former_defaults(stored: Mapping[str, Manifest], written: dict[str, Any], settings: Settings) -> dict[str, Any]:
-    """The changes by which a new trial reads its data as those that an earlier release began do."""
-    release = min((it.release for it in stored.values()), default=upgrading.RELEASE)
-    today = dataclasses.asdict(upgrading.command(settings, written, {}, upgrading.RELEASE).data)
-    former = dataclasses.asdict(upgrading.command(settings, written, {}, release).data)
-    return {f"data.{name}": value for name, value in former.items() if value != today[name]}
+def former_defaults(
+    stored: Mapping[str, Manifest], written: dict[str, Any], trials: Sequence[Settings]
+) -> dict[str, Any]:
+    """The changes by which a new trial gets the recipe and the defaults of those that an earlier release began."""
+    oldest = min(stored.values(), key=lambda it: it.release, default=None)
+    if oldest is None or oldest.release == upgrading.RELEASE:
+        return {}
+
+    def values(recipe: dict[str, Any], release: int) -> dict[str, Any]:
+        whole = dataclasses.asdict(upgrading.command(recipes.load_recipe(recipe, {}), recipe, {}, release))
+        only_stage = whole["stages"][0] if len(whole["stages"]) == 1 else {}
+        return arrays.flatten({"data": whole["data"], **only_stage})
+
+    today = values(written, upgrading.RELEASE)
+    former = values(oldest.built_in_recipe or written, oldest.release)
+    changes = {key: value for key, value in former.items() if value != today.get(key)}
+    model = oldest.settings["model"]
+    if "context" in model and all(it.model.get("name", model["name"]) == model["name"] for it in trials):
+        changes["model.context"] = model["context"]
+    return changes
 
 
 def _pattern(name: str) -> tuple[str, ...]:

@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, cast
 
 import jax
 import jax.numpy as jnp
@@ -20,7 +20,7 @@ from ssmjax.errors import UserError
 from ssmjax.inference.branches import branch_scores, pack_decisions
 from ssmjax.models.contract import LanguageModel
 from ssmjax.objectives.contract import Baselines, Context, Terms
-from ssmjax.objectives.examples import ExampleObjective
+from ssmjax.objectives.examples import ExampleFeed, ExampleObjective
 from ssmjax.ops.losses import mean
 from ssmjax.settings.schema import StageSettings
 
@@ -41,7 +41,14 @@ class Decisions(DecisionFormat, ExampleObjective):
         return decision
 
     def feed(self, stage: StageSettings, model: LanguageModel, data: RunData, seed: list[int]) -> Feed:
-        return ExampleObjective.feed(self.as_read_by(data.reading), stage, model, data, seed)
+        feed = cast(ExampleFeed, ExampleObjective.feed(self.as_read_by(data.reading), stage, model, data, seed))
+        cut = [len(it.context) for it in (*feed.examples.train, *feed.examples.validation) if it.shortened]
+        if cut and data.reading > 2:  # the runs of earlier releases go on as they began
+            raise UserError(
+                f"{len(cut):,} of the decisions are longer than this model's context of {model.context_limit():,} "
+                f"tokens. Raise model.context, or drop their starts with --set objective.context_tokens={min(cut)}."
+            )
+        return feed
 
     def length(self, example: Decision) -> int:
         return example.length

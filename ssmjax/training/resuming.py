@@ -14,7 +14,7 @@ from ssmjax.settings.validation import build
 from ssmjax.training import ledger
 from ssmjax.training.budget import awaits_its_steps, budget_seconds
 from ssmjax.training.experiment import Experiment
-from ssmjax.training.schedules import replanned
+from ssmjax.training.schedules import planned_steps, replanned, shortened_warm_up
 from ssmjax.training.stage import trainable_parts
 
 
@@ -114,6 +114,24 @@ def with_stored_steps(settings: Settings, stored: Settings) -> Settings:
     steps = {stage.name: stage.steps for stage in stored.stages} if settings.budget else {}
     stages = tuple(dataclasses.replace(it, steps=steps.get(it.name, it.steps)) for it in settings.stages)
     return dataclasses.replace(settings, stages=stages)
+
+
+def with_stored_warm_ups(settings: Settings, stored: Settings, recipe: Settings) -> Settings:
+    """A stage whose epochs shortened its warm-up keeps that one when it is made longer."""
+    by_epochs = {it.name for it in (*settings.stages, *recipe.stages) if it.epochs}
+    earlier = {it.name: it for it in stored.stages if it.name in by_epochs}
+
+    def kept(stage: StageSettings) -> StageSettings:
+        if not (before := earlier.get(stage.name)):
+            return stage
+        at_first = shortened_warm_up(stage.schedule, planned_steps(before.schedule, 0, before.steps))
+        return (
+            dataclasses.replace(stage, schedule=at_first)
+            if at_first.warmup_steps == before.schedule.warmup_steps
+            else stage
+        )
+
+    return dataclasses.replace(settings, stages=tuple(map(kept, settings.stages)))
 
 
 def _settle_steps(folder: RunFolder, stored: Settings, experiment: Experiment, progress: Progress) -> bool:

@@ -54,8 +54,11 @@ def in_steps(stage: StageSettings, steps_an_epoch: float) -> StageSettings:
     if not math.isfinite(length := (stage.epochs or 0) * steps_an_epoch):
         raise UserError(f"The data of stage {stage.name} never comes round again, so it has no epochs. Give --steps.")
     steps = max(1, math.ceil(length))
-    schedule = dataclasses.replace(stage.schedule, warmup_steps=min(stage.schedule.warmup_steps, steps // 5))
-    return dataclasses.replace(stage, steps=steps, epochs=None, schedule=schedule)
+    return dataclasses.replace(stage, steps=steps, epochs=None, schedule=shortened_warm_up(stage.schedule, steps))
+
+
+def shortened_warm_up(schedule: ScheduleSettings, steps: int) -> ScheduleSettings:
+    return dataclasses.replace(schedule, warmup_steps=min(schedule.warmup_steps, steps // 5))
 
 
 def planned_steps(schedule: ScheduleSettings, step: int, steps: int) -> int:

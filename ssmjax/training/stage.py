@@ -88,7 +88,9 @@ class Stage:
         # Seeded by the stage's name, so that it sees the same batches when it runs alone.
         self._entropy = [run.seed, zlib.crc32(settings.name.encode())]
         self.feed = objective.feed(settings, model, data, [*self._entropy, 0])
-        if settings.epochs:
+        if settings.epochs and run.budget:  # which sets the steps itself
+            self.settings = dataclasses.replace(self.settings, epochs=None)
+        elif settings.epochs:
             self.settings = in_steps(self.settings, self.feed.steps_an_epoch)
         self.placement = Placement(settings.batch_size, run.sharding)
         self.micro_batch = settings.batch_size  # lowered where that does not fit the device

@@ -84,3 +84,42 @@ def test_a_long_reply_is_learned_whole_or_refused(corpus, tmp_path):
         tune(limited, data, tmp_path / "refused", steps=1)
     (line,) = ssmjax.read_metrics(tune(limited, data, tmp_path / "grown", steps=1, **{"model.context": 1507}))
     assert line["reply_tokens"] == 1501 + 7 * 4
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("longer", "steps"), [({"steps": 14}, 14), ({"epochs": 3}, 17)])
+def test_a_run_of_epochs_can_be_made_longer_by_its_own_command(longer, steps, corpus, tmp_path):
+    source = ssmjax.new_model("ssm-tiny", data=corpus, settings=SMALL_SSM)
+    data = talks(tmp_path / "talks.jsonl", ["yes"] * 44)
+    for settings in ({}, longer, longer):
+        run = tune(source, data, tmp_path / "run", **settings)
+    assert len(list(ssmjax.read_metrics(run))) == steps
+    with pytest.raises(UserError, match="warmup_steps was 2"):
+        tune(source, data, run, **longer, **{"schedule.warmup_steps": 1})
+
+
+@pytest.mark.slow
+def test_a_budget_takes_the_place_of_epochs(corpus, tmp_path):
+    source = ssmjax.new_model("ssm-tiny", data=corpus, settings=SMALL_SSM)
+    data = talks(tmp_path / "talks.jsonl", ["yes"] * 48)
+    for _ in range(2):
+        run = tune(source, data, tmp_path / "run", budget="10h")
+    assert len(list(ssmjax.read_metrics(run))) == 3 * 48 // 8
+
+
+@pytest.mark.slow
+def test_long_decisions_are_cut_only_when_asked_and_are_scored_on_their_own_records(corpus, tmp_path):
+    source = ssmjax.new_model("gpt-tiny", data=corpus, settings=SMALL_GPT)
+    records = [{"context": f"{number} " * 20, "choices": ["a", "bc"], "answer": 0} for number in range(20)]
+    (data := tmp_path / "rows.jsonl").write_text("\n".join(map(json.dumps, records)))
+    options = {"data": data, "out": tmp_path / "run", "init_from": source}
+    with pytest.raises(UserError, match=r"20 of the decisions .*objective.context_tokens=15"):
+        ssmjax.train("decisions", **options)
+    summary = ssmjax.train("decisions", **options, settings={"objective.context_tokens": 15})
+    loss = summary.stages["decisions"]["scores"]["log_loss"]["value"]
+    assert ssmjax.evaluate(summary.run)["terms"]["log_loss"]["value"] == loss
+    assert ssmjax.compare([summary.run])[0]["loss"] == pytest.approx(loss)
+
+
+def test_a_model_that_is_made_in_python_gets_its_window_too(corpus):
+    assert ssmjax.new_model("transformer-small", data=corpus, settings=STACK | {"seq_len": 512}).model.context == 512
