@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import ssmjax
-from ssmjax import arrays
+from ssmjax import UserError, arrays
 from ssmjax.data.decisions import Decision
 from ssmjax.data.examples import Examples
 from ssmjax.data.feeds import Layout
