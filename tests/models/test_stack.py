@@ -165,7 +165,7 @@ def test_a_run_keeps_its_plug_in_and_resumes_with_its_carried_state(corpus, tmp_
     monkeypatch.chdir(tmp_path)
     mine = shutil.copy(DELTA.rpartition(":")[0], tmp_path / "mine.py")
     settings = SMALL_SSM | {"model.mixers": "mine.py:Delta,linear", "order": "stream", "carry_state": True}
-    settings |= {"schedule": "constant", "steps": 4}
+    settings |= {"schedule": "constant", "steps": 4, "model.depth": 2}
     ssmjax.train("ssm-tiny", data=corpus, out="whole", settings=settings)
     ssmjax.train("ssm-tiny", data=corpus, out="split", settings=settings | {"steps": 2})
     with pytest.raises(UserError, match="mixer_options was"):

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import ssmjax
-from ssmjax import UserError, arrays
+from ssmjax import arrays
 from ssmjax.data.decisions import Decision
 from ssmjax.data.examples import Examples
 from ssmjax.data.feeds import Layout
@@ -59,8 +59,8 @@ def test_fine_tuning_learns_logs_its_counts_and_leaves_frozen_parts(source, data
     assert len({line["branches"] for line in lines}) > 1
     old, new = (ssmjax.load(run).params for run in (source, tuned.run))
     assert [part for part in old if arrays.digest(old[part]) == arrays.digest(new[part])] == ["embedding"]
-    with pytest.raises(UserError, match="Give the text to score with --data"):
-        ssmjax.evaluate(tuned.run)
+    scores = ssmjax.evaluate(tuned.run)
+    assert (scores["tokens"], scores["terms"].keys()) == (0, {"log_loss", "accuracy"})  # it has no text of its source's
 
 
 @pytest.mark.parametrize(("batch_size", "accumulation", "most_shapes"), [(4, 1, 8), (2, 2, 12), (1, 4, 20)])
