@@ -48,7 +48,7 @@ class Experiment:
         self.restate_stages()
         self.held_out = self.data.held_out(max(stage.objective.shortest_row for stage in self.stages))
         with closing(Watch("The check of the model", settings.stall_minutes, Stop(None))) as watch:
-            found = watch.call(list, faults(self.model, self.settings.model["name"], reporter))
+            found: list[str] = watch.call(list, faults(self.model, self.settings.model["name"], reporter))
         for fault in found:
             if not is_stored:
                 raise UserError(fault)
