@@ -32,6 +32,10 @@ _TRAINING_DATE = datetime(2025, 1, 1)  # for templates that tell the date: a res
 _TOKENS_THAT_MAY_JOIN = 4  # at a prompt's end, with the start of the reply
 
 
+class TooLong(UserError):
+    """A prompt or a conversation that a caller can mend by shortening it."""
+
+
 def with_chat_format(tokenizer: Tokenizer) -> Tokenizer:
     """Its own if it has one, and otherwise ours, with the tokens for that."""
     if tokenizer.chat_template:
@@ -57,7 +61,7 @@ def prompt_ids(tokenizer: Tokenizer, messages: Sequence[Message], limit: int | N
     """What the model reads before it writes its next reply. `limit` is its context."""
     ids = _encode(tokenizer, messages, True, datetime.now())
     if limit and len(ids) >= limit:
-        raise UserError(
+        raise TooLong(
             f"This model's context is {limit:,} tokens, and the conversation fills it with {len(ids):,}. "
             "Leave out earlier messages, or shorten them."
         )

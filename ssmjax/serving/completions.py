@@ -5,7 +5,7 @@ import functools
 import json
 import time
 import uuid
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import aclosing, suppress
 from typing import Any
 
@@ -14,7 +14,7 @@ from starlette.requests import Request
 from starlette.responses import Response, StreamingResponse
 from starlette.routing import Route
 
-from ssmjax.data.chat import NO_FORMAT
+from ssmjax.data.chat import NO_FORMAT, TooLong
 from ssmjax.serving.chat_completions import as_chat, parse_chat
 from ssmjax.serving.completion_request import CompletionRequest
 from ssmjax.serving.engine import Busy, Engine, Job, Piece
@@ -35,18 +35,20 @@ def completion_routes(engine: Engine, name: str, pace: float | None) -> list[Rou
         return json_response(model)
 
     async def complete(request: Request) -> Response:
-        return await answer(
-            request, CompletionRequest.parse(await read_json(request), engine.tokenizer, engine.context)
-        )
+        return await answer(request, CompletionRequest.parse)
 
     async def chat(request: Request) -> Response:
         if not model["chat"]:
             raise Refusal(404, f"{NO_FORMAT} Use /v1/completions, or teach it with `ssmjax train chat`.")
-        body = await read_json(request)
-        # In a thread, since a template may take seconds to be refused.
-        return await answer(request, await run_in_threadpool(parse_chat, body, engine.tokenizer, engine.context))
+        return await answer(request, parse_chat)
 
-    async def answer(request: Request, asked: CompletionRequest) -> Response:
+    async def answer(request: Request, parse: Callable[..., CompletionRequest]) -> Response:
+        body = await read_json(request)
+        try:
+            # In a thread, since encoding a large body, or refusing a template, may take seconds.
+            asked = await run_in_threadpool(parse, body, engine.tokenizer, engine.context)
+        except TooLong as error:
+            raise Refusal(400, str(error), "context_length_exceeded") from None
         if not engine.has_weights():
             raise Refusal(503, "Training has not yet reached the parts that produce text. Try again later.")
         reply = _Reply(request, asked, engine, name, pace)
@@ -129,9 +131,12 @@ class _Reply:
         """Those up to `piece`, less any that were sent before."""
         if not self._asked.logprobs:
             return choice
+        logprobs = self._asked.logprobs[choice["index"]]
+        if self._asked.is_chat:
+            return choice | {"logprobs": logprobs.take_for_chat(piece.tokens)}
         # An end-of-text token is listed too: clients that score a prompt ask for one token, and drop the last entry.
         ended = piece.finish is not None and self._asked.rows[choice["index"]].text.ended
-        return choice | {"logprobs": self._asked.logprobs[choice["index"]].take(piece.tokens + ended)}
+        return choice | {"logprobs": logprobs.take(piece.tokens + ended)}
 
     def _usage(self) -> dict[str, int]:
         rows = self._asked.rows

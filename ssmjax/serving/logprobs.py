@@ -8,6 +8,7 @@ from ssmjax.data.tokenizers import Tokenizer
 from ssmjax.inference.sampling import Row
 
 FIELDS = ("tokens", "token_logprobs", "top_logprobs", "text_offset")
+_IMPOSSIBLE = -9999.0  # what OpenAI's chat gives, since its clients need a number
 
 
 class Logprobs:
@@ -37,11 +38,33 @@ class Logprobs:
             self._sent, self._offset = index + 1, self._offset + characters
         return entries
 
+    def take_for_chat(self, generated: int) -> dict[str, Any]:
+        """As `take`, in the layout of a chat, which never echoes."""
+        content = []
+        for token, own, likeliest, theirs in (self._row.scores or [])[self._sent : generated]:
+            top = [self._chat_entry(*it) for it in zip(likeliest[: self._alternatives], theirs, strict=False)]
+            content.append(self._chat_entry(token, own) | {"top_logprobs": top})
+        self._sent += len(content)
+        return {"content": content, "refusal": None}
+
+    def _chat_entry(self, token: Any, log: Any) -> dict[str, Any]:
+        number = _number(log)
+        return {
+            "token": _spell(self._tokenizer, int(token))[0],
+            "logprob": _IMPOSSIBLE if number is None else number,
+            "bytes": list(_bytes(self._tokenizer, int(token))),
+        }
+
+
+@functools.lru_cache(maxsize=2**16)
+def _bytes(tokenizer: Tokenizer, token: int) -> bytes:
+    return tokenizer.token_bytes(token)
+
 
 @functools.lru_cache(maxsize=2**16)
 def _spell(tokenizer: Tokenizer, token: int) -> tuple[str, int]:
     """The token as OpenAI writes it, and how many characters begin in it."""
-    piece = tokenizer.token_bytes(token)
+    piece = _bytes(tokenizer, token)
     try:
         return piece.decode(), len(piece.decode())
     except UnicodeDecodeError:

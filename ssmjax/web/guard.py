@@ -15,7 +15,7 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import RedirectResponse, Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-MOST_BODY_BYTES = 1 << 18
+MOST_BODY_BYTES = 1 << 22  # the most prompts of the most token ids take half of this
 _SECONDS_FOR_A_BODY = 10
 _COOKIE = "ssmjax_token"
 _HEADERS = {
@@ -24,18 +24,30 @@ _HEADERS = {
     "Referrer-Policy": "same-origin",
     "Cross-Origin-Resource-Policy": "same-origin",
 }
+_CODES = {
+    400: "invalid_request",
+    401: "invalid_api_key",
+    403: "forbidden",
+    404: "not_found",
+    405: "method_not_allowed",
+    408: "request_timeout",
+    413: "request_too_large",
+    429: "rate_limit_exceeded",
+    503: "service_unavailable",
+}
 
 
 class Refusal(Exception):
     """Raised anywhere in a request, it becomes an error in the form that OpenAI's clients read."""
 
-    def __init__(self, status: int, message: str) -> None:
+    def __init__(self, status: int, message: str, code: str | None = None) -> None:
         super().__init__(message)
         self.status = status
+        self.code = code or _CODES.get(status, str(status))
 
     def body(self) -> dict[str, Any]:
         kind = "server_error" if self.status >= 500 else "invalid_request_error"
-        return {"error": {"message": str(self), "type": kind, "param": None, "code": self.status}}
+        return {"error": {"message": str(self), "type": kind, "param": None, "code": self.code}}
 
 
 def json_response(value: Any, status: int = 200) -> Response:
@@ -45,11 +57,12 @@ def json_response(value: Any, status: int = 200) -> Response:
 
 async def read_json(request: Request) -> dict[str, Any]:
     """The body, which must be a small JSON object and arrive promptly."""
-    body = b""
+    body = bytearray()
     try:
         async with asyncio.timeout(_SECONDS_FOR_A_BODY):
             async for piece in request.stream():
-                _check_size(len(body := body + piece))
+                body += piece
+                _check_size(len(body))
         value = json.loads(body)
     except (TimeoutError, ClientDisconnect):
         raise Refusal(408, f"The body did not arrive within {_SECONDS_FOR_A_BODY} s. Send it again.") from None

@@ -2,13 +2,19 @@
 
 import re
 
+import numpy as np
 import openai
 import pytest
 
 import ssmjax
+from ssmjax.data.chat import TooLong, prompt_ids, read_messages, with_chat_format
+from ssmjax.data.tokenizers import named_tokenizer
+from ssmjax.data.tokenizers.template import ChatTemplate
 from ssmjax.inference import sampling
+from ssmjax.serving.chat_completions import parse_chat
 
 CAT = [{"role": "user", "content": "say cat"}]
+TOOLS = [{"type": "function", "function": {"name": "count", "parameters": {"type": "object"}}}]
 
 
 def connect(url):
@@ -53,16 +59,78 @@ def test_conversations_in_turn_each_keep_their_state(chat, monkeypatch):
         ({"messages": []}, "must be a list"),
         ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "must be like"),
         ({"messages": [{"role": "user", "content": "a" * 9000}]}, "8,192 tokens in a prompt"),
-        ({"max_tokens": 9000}, "8,192 tokens in max_tokens"),
+        ({"max_tokens": -2}, "max_tokens"),
         ({"n": 33}, "32 choices"),
-        ({"tools": [{"type": "function"}]}, "tools"),
-        ({"logprobs": True}, "logprobs"),
+        ({"tools": TOOLS, "tool_choice": "required"}, "tool_choice demands a call"),
+        ({"tools": TOOLS, "tool_choice": TOOLS[0]}, "tool_choice demands a call"),
+        ({"function_call": {"name": "count"}}, "function_call demands a call"),
+        ({"logprobs": 3}, "true or false"),
+        ({"top_logprobs": 3}, "needs logprobs"),
+        ({"logprobs": True, "top_logprobs": 21}, "from 0 to 20"),
         ({"response_format": {"type": "json_object"}}, "response_format"),
     ],
 )
 def test_limits_and_refusals(chat, options, message):
     with pytest.raises(openai.BadRequestError, match=message):
         chat.create(**{"model": "talker", "messages": CAT} | options)
+
+
+@pytest.mark.parametrize(
+    "messages", [[{"role": "user", "content": "a" * size}] for size in (9000, 300_000)] + [CAT * 9000]
+)
+def test_a_long_conversation_gets_the_code_that_clients_look_for(chat, messages):
+    with pytest.raises(openai.BadRequestError) as refusal:
+        chat.create(model="talker", messages=messages, stream=True)
+    assert refusal.value.code == "context_length_exceeded"
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"tools": TOOLS},
+        {"tools": TOOLS, "tool_choice": "auto", "parallel_tool_calls": True},
+        {"tools": TOOLS, "tool_choice": "none"},
+        {"functions": [TOOLS[0]["function"]]},
+        {"max_tokens": -1},
+        {"max_completion_tokens": 16384},
+        {"logprobs": False, "top_logprobs": 0},
+    ],
+)
+def test_what_clients_send_by_default_changes_nothing(chat, options):
+    (choice,) = chat.create(model="talker", messages=CAT, temperature=0, **options).choices
+    assert (choice.message.content, choice.finish_reason, choice.logprobs) == ("cat cat", "stop", None)
+
+
+def test_a_reply_ends_with_the_context_or_at_the_server_s_limit():
+    tokenizer = with_chat_format(named_tokenizer("byte"))
+    for asked in (-1, 16384):
+        body = {"messages": CAT, "max_tokens": asked}
+        assert [parse_chat(body, tokenizer, it).rows[0].text.remaining for it in (10, 100, None)] == [1, 91, 8192]
+    with pytest.raises(TooLong, match="context is 9 tokens"):
+        parse_chat({"messages": CAT}, tokenizer, 9)
+
+
+def test_tools_are_refused_only_if_the_template_would_show_them():
+    tokenizer, body = with_chat_format(named_tokenizer("byte")), {"messages": CAT, "tools": TOOLS}
+    tokenizer.chat_template = ChatTemplate("{# tools #}No tools{{ ' or tools' }}{{ messages[0].tools }}")
+    assert tokenizer.decode(parse_chat(body, tokenizer, None).rows[0].window) == "No tools or tools"
+    tokenizer.chat_template = ChatTemplate("{%- if tools %}{{ tools | tojson }}{% endif %}Go")
+    with pytest.raises(ssmjax.UserError, match="does not support tools"):
+        parse_chat(body, tokenizer, None)
+
+
+def test_logprobs_are_the_model_s_own_whole_or_streamed(chat, chat_run):
+    trained, options = ssmjax.load(chat_run), {"model": "talker", "messages": CAT, "temperature": 0, "logprobs": True}
+    content = chat.create(**options, top_logprobs=3).choices[0].logprobs.content
+    assert [(it.token, it.bytes) for it in content] == [(it, [ord(it)]) for it in "cat cat"]
+    ids = np.concatenate([prompt_ids(trained.tokenizer, read_messages(CAT)), trained.tokenizer.encode("cat ca")])
+    logits = np.asarray(trained.model(trained.params, ids[None])[0][0, -7:], np.float64)
+    logs = np.sort(logits - np.log(np.exp(logits).sum(axis=1, keepdims=True)))[:, :-4:-1]
+    np.testing.assert_allclose([[top.logprob for top in it.top_logprobs] for it in content], logs, atol=1e-4)
+    assert all((it.token, it.logprob) == (it.top_logprobs[0].token, it.top_logprobs[0].logprob) for it in content)
+    chunks = chat.create(**options, top_logprobs=3, stream=True, extra_body={"tokens_per_second": 1000})
+    assert [it for chunk in chunks for it in chunk.choices[0].logprobs.content] == content
+    assert [it.top_logprobs for it in chat.create(**options).choices[0].logprobs.content] == [[]] * 7
 
 
 @pytest.mark.slow

@@ -1,8 +1,11 @@
+import json
+
 import httpx
 import pytest
 from starlette.routing import Route
 
 from ssmjax import UserError
+from ssmjax.serving.completion_request import MOST_CHOICES, MOST_TOKENS
 from ssmjax.web import server as servers
 from ssmjax.web.guard import MOST_BODY_BYTES, json_response, read_json
 
@@ -66,6 +69,16 @@ def test_a_proxys_name_can_be_allowed(monkeypatch):
 )
 def test_bodies_are_small_json_objects(url, content, status):
     assert httpx.post(url, content=content if isinstance(content, bytes) else iter(content)).status_code == status
+
+
+def test_the_largest_batch_of_token_ids_fits_in_a_body(url):
+    body = {"prompt": [[999_999] * MOST_TOKENS] * MOST_CHOICES}
+    assert httpx.post(url, content=json.dumps(body)).json() == body
+
+
+def test_an_error_s_code_is_a_string(url):
+    replies = httpx.post(url, content=b"{"), httpx.get(f"{url}/absent"), httpx.delete(url)
+    assert [it.json()["error"]["code"] for it in replies] == ["invalid_request", "not_found", "method_not_allowed"]
 
 
 def test_listening_beyond_loopback_needs_a_token(monkeypatch):

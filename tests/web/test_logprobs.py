@@ -96,6 +96,32 @@ def test_the_token_that_ends_a_text_is_listed_and_an_added_start_is_not(complete
     np.testing.assert_allclose(choice.logprobs.token_logprobs, expected, rtol=1e-5)
 
 
+def test_a_prompt_must_fit_the_context_with_its_start_token(complete, trained, monkeypatch):
+    def code(prompt, **fields):
+        with pytest.raises(openai.BadRequestError) as refusal:
+            complete(prompt=prompt, **fields)
+        return refusal.value.code
+
+    assert complete(prompt="~" * CONTEXT, max_tokens=1).usage.prompt_tokens == CONTEXT
+    for prompt in ("~" * (CONTEXT + 1), [1] * (CONTEXT + 1), ["a", "~" * 9000], "~" * 300_000):
+        assert code(prompt) == code(prompt, stream=True) == "context_length_exceeded"
+    assert code("a", n=33) == "invalid_request"
+    monkeypatch.setattr(trained.tokenizer, "prompt_start", (0,))
+    assert code("~" * CONTEXT) == "context_length_exceeded"
+
+
+def test_a_prompt_may_spell_special_tokens_and_gets_one_start_token(complete, trained, monkeypatch):
+    def score(prompt):
+        reply = complete(prompt=prompt, max_tokens=0, echo=True, logprobs=0)
+        return reply.usage.prompt_tokens, reply.choices[0].logprobs.tokens
+
+    end = "<|endoftext|>"
+    assert score(f"a{end}b") == (3, ["a", end, "b"])
+    monkeypatch.setattr(trained.tokenizer, "prompt_start", (trained.tokenizer.end_of_text,))
+    assert score(f"a{end}") == (3, ["a", end])
+    assert score(f"{end}a") == (2, [end, "a"])
+
+
 @pytest.mark.parametrize("name", ["byte", "char", "bpe", "llama-like"])
 def test_the_bytes_of_a_text_s_tokens_are_those_of_the_text(name):
     tokenizer, text = MAKERS[name](), "a é\xad\x7f🙂 a" if name != "char" else "a a"
