@@ -23,8 +23,8 @@ def download(repository: str, with_tokenizer: bool) -> Path:
     if not _fetch(repository, tensors.WEIGHTS):
         if (index := _fetch(repository, tensors.INDEX)) is None:
             raise UserError(
-                f"No {tensors.WEIGHTS} came from {repository}, and ssmjax never opens a pickle. Check your "
-                "connection, or load the model with transformers and import what save_pretrained writes."
+                f"No {tensors.WEIGHTS} came from {repository}, and ssmjax never opens a pickle. "
+                "Load the model with transformers, and import what save_pretrained writes."
             )
         for name in tensors.shard_names(index):
             _fetch(repository, name)
@@ -37,10 +37,17 @@ def download(repository: str, with_tokenizer: bool) -> Path:
 
 
 def _fetch(repository: str, name: str) -> Path | None:
-    from huggingface_hub import errors, hf_hub_download
+    from huggingface_hub import errors, hf_hub_download, try_to_load_from_cache
 
     try:
         return Path(hf_hub_download(repository, name))
+    except errors.LocalEntryNotFoundError as error:  # the hub gave no answer, so the file may well exist
+        if try_to_load_from_cache(repository, name) is not None:  # the cache recalls that it does not
+            return None
+        raise UserError(
+            f"{repository} is not a local folder, the hub did not answer for its {name}, and the cache lacks that. "
+            "Check your connection and HF_HUB_OFFLINE and try again, or give a folder that holds the whole model."
+        ) from error
     except errors.EntryNotFoundError:
         return None
     except Exception as error:  # which errors the network raises depends on the hub client's version
