@@ -16,6 +16,8 @@ from ssmjax.reporting import Reporter
 from ssmjax.settings.schema import DataSettings
 
 MOST_CHARACTERS = 16_384  # of one field
+_SCORED_ON_TEST = ("arc", "lambada")  # the others keep their test split's answers secret
+_ARC_SET = re.compile("(?<![a-z])(?:easy|challenge)(?![a-z])")
 
 
 class Question(NamedTuple):
@@ -77,7 +79,7 @@ TASKS: dict[str, Callable[[Record], Question]] = {
 
 
 def read_questions(task: str, settings: DataSettings, reporter: Reporter) -> Iterator[tuple[Place, Question]]:
-    sources = find_files(settings.paths, settings, reporter, "scoring").used
+    sources = [source for pattern in settings.paths for source in _sources(task, pattern, settings, reporter)]
     lists = [it.path for it in sources if it.path.suffix.lower() == ".lst"]
     sources = [it for it in sources if it.path not in lists]
     for source in sources:
@@ -89,6 +91,23 @@ def read_questions(task: str, settings: DataSettings, reporter: Reporter) -> Ite
         for place, record in records:
             with blaming(place):
                 yield place, TASKS[task](record)
+
+
+def _sources(task: str, pattern: str, settings: DataSettings, reporter: Reporter) -> list[Source]:
+    """Of a folder, the split that the harness scores."""
+    sources = find_files([pattern], settings, reporter, "scoring", prefers_test=task in _SCORED_ON_TEST).used
+    if task != "arc":
+        return sources
+    # Its authors publish each split as a CSV file too, which does not list the choices.
+    twins = {it.path.with_suffix(".csv") for it in sources if it.path.suffix == ".jsonl"}
+    sources = [it for it in sources if it.path not in twins]
+    sets = {names[-1]: it.path for it in sources if (names := _ARC_SET.findall(str(it.path).lower()))}
+    if len(sets) > 1:
+        raise UserError(
+            f"{pattern} holds both ARC-Easy and ARC-Challenge, which are scored apart. "
+            f"Give --data one of them: {sets['easy']} or {sets['challenge']}."
+        )
+    return sources
 
 
 def _records(task: str, source: Source, settings: DataSettings) -> Iterator[tuple[Place, Record]]:

@@ -17,18 +17,28 @@ class Message(NamedTuple):
     content: str
 
 
+class EarlierRecord(dict[str, Any]):
+    """A record of a run that release 1 or 2 began. Those put nothing between the parts of a message."""
+
+
 def conversation(record: dict[str, Any]) -> list[Message] | None:
     """Of a `messages`, ShareGPT or Alpaca record. None for any other."""
     system = [Message("system", record["system"])] if isinstance(record.get("system"), str) and record["system"] else []
     for name in TURN_LISTS:
         if isinstance(turns := as_written(record.get(name)), list):
-            return system + [_message(turn, name) for turn in turns]
+            between_parts = "" if isinstance(record, EarlierRecord) else "\n"
+            return system + [_message(turn, name, between_parts) for turn in turns]
     instruction, reply = record.get("instruction"), record.get("output", record.get("response"))
     if not (isinstance(instruction, str) and isinstance(reply, str)):
         return None
     given = record.get("input", record.get("context"))
     prompt = f"{instruction}\n\n{given}" if isinstance(given, str) and given.strip() else instruction
     return [*system, Message("user", prompt), Message("assistant", reply)]
+
+
+def as_read_earlier(record: dict[str, Any]) -> dict[str, Any]:
+    """Marked and not rewritten, since a plug-in may read the parts itself."""
+    return record if record.keys().isdisjoint(TURN_LISTS) else EarlierRecord(record)
 
 
 def with_plain_roles(record: dict[str, Any]) -> dict[str, Any]:
@@ -46,11 +56,11 @@ def transcript(messages: list[Message]) -> str:
     return "\n\n".join(f"{role.capitalize()}: {content}" for role, content in messages)
 
 
-def _message(turn: Any, name: str) -> Message:
+def _message(turn: Any, name: str, between_parts: str) -> Message:
     turn = turn if isinstance(turn, dict) else {}
     role, content = turn.get("role", turn.get("from")), turn.get("content", turn.get("value"))
     if isinstance(content, list) and all(isinstance(it, dict) and isinstance(it.get("text"), str) for it in content):
-        content = "".join(part["text"] for part in content)
+        content = between_parts.join(part["text"] for part in content)
     if content is None and turn.get("tool_calls"):
         content = ""
     if not (isinstance(role, str) and isinstance(content, str)):

@@ -46,7 +46,8 @@ class Fields:
     def _only(self, record: dict[str, Any], name: str, value: Any) -> str:
         if isinstance(value, str) and not (name in TURN_LISTS and isinstance(as_written(value), list)):
             return value
-        could_be_turns = record if value is _ABSENT and name == DataSettings.field else {name: value}
+        # The record's type says how a message's parts are joined.
+        could_be_turns = record if value is _ABSENT and name == DataSettings.field else type(record)({name: value})
         if (messages := conversation(could_be_turns)) is not None:
             return transcript(messages)
         if value is None:

@@ -1,5 +1,6 @@
 """The records of a JSON, CSV, Parquet or Arrow file, which is never loaded whole."""
 
+import importlib.util
 import json
 import re
 from collections.abc import Collection, Iterator
@@ -36,7 +37,9 @@ def read_records(
 ) -> Iterator[tuple[Place, Record]]:
     """`wanted` names the fields that will be used, if that is known. A table may then leave out the others."""
     if kind in ("parquet", "arrow"):
-        for row, record in enumerate(_arrow_rows(path, kind, wanted, listener), 1):
+        # Only pandas has a type for nanoseconds. New runs do without it, so that they read alike on every machine.
+        keeps_nanoseconds = settings.reading < 3 and importlib.util.find_spec("pandas") is not None
+        for row, record in enumerate(_arrow_rows(path, kind, wanted, listener, keeps_nanoseconds), 1):
             yield Place(path, "row", row), record
         return
     if kind == "csv":
@@ -94,7 +97,9 @@ def _json_values(path: Path, texts: Iterator[str], must_close: bool) -> Iterator
             yield line, value
 
 
-def _arrow_rows(path: Path, kind: str, wanted: Collection[str], listener: Listener) -> Iterator[Record]:
+def _arrow_rows(
+    path: Path, kind: str, wanted: Collection[str], listener: Listener, keeps_nanoseconds: bool
+) -> Iterator[Record]:
     try:
         import pyarrow
     except ImportError:
@@ -105,12 +110,44 @@ def _arrow_rows(path: Path, kind: str, wanted: Collection[str], listener: Listen
             for batch, share in (_parquet_batches if kind == "parquet" else _arrow_batches)(file, wanted):
                 listener.advance(more := int(share * size) - done)
                 done += more
-                for start in range(0, len(batch), 256):
-                    yield from batch.slice(start, 256).to_pylist()
+                table = batch if keeps_nanoseconds else _without_nanoseconds(batch)
+                for start in range(0, len(table), 256):
+                    yield from table.slice(start, 256).to_pylist()
         listener.advance(size - done)
     except (pyarrow.ArrowException, OSError, UnicodeDecodeError) as error:
         cause = " ".join(str(error).split()).rstrip(".")
         raise UserError(f"Cannot read {path} as {kind.title()}: {cause}. Check that it is whole.") from error
+    except (ValueError, OverflowError) as error:
+        raise UserError(
+            f"{path} has a value that Python cannot hold ({error}). Save the table without that column."
+        ) from error
+
+
+def _without_nanoseconds(batch: Any) -> Any:
+    import pyarrow
+
+    kinds = map(_in_microseconds, batch.schema.types)
+    columns = [
+        it if it.type == kind else it.cast(kind, safe=False) for it, kind in zip(batch.columns, kinds, strict=True)
+    ]
+    return pyarrow.RecordBatch.from_arrays(columns, names=batch.schema.names) if columns else batch
+
+
+def _in_microseconds(kind: Any) -> Any:
+    """An Arrow type, with no nanoseconds at any depth: each turn of a conversation may have a time of its own."""
+    import pyarrow
+
+    if getattr(kind, "unit", None) == "ns":
+        if pyarrow.types.is_timestamp(kind):
+            return pyarrow.timestamp("us", kind.tz)
+        return pyarrow.duration("us") if pyarrow.types.is_duration(kind) else pyarrow.time64("us")
+    fields = [kind.field(number) for number in range(kind.num_fields)]
+    changed = [it.with_type(_in_microseconds(it.type)) for it in fields]
+    if changed == fields:
+        return kind
+    if pyarrow.types.is_map(kind):
+        return pyarrow.map_(*changed[0].type)
+    return pyarrow.struct(changed) if pyarrow.types.is_struct(kind) else pyarrow.large_list(changed[0])
 
 
 def _parquet_batches(file: Any, wanted: Collection[str]) -> Iterator[tuple[Any, float]]:

@@ -13,7 +13,7 @@ from typing import Literal
 from ssmjax.errors import UserError, blaming
 from ssmjax.files import RUN_LOCK
 from ssmjax.formats import splits, text, token_files
-from ssmjax.formats.conversations import with_plain_roles
+from ssmjax.formats.conversations import as_read_earlier, with_plain_roles
 from ssmjax.formats.fields import Fields
 from ssmjax.formats.records import Place, Record, read_records
 from ssmjax.formats.streams import COMPRESSED_SUFFIXES, ZSTANDARD, Listener, read_blocks, reading
@@ -65,7 +65,8 @@ class Source:
         self, settings: DataSettings, listener: Listener, wanted: Collection[str] = ()
     ) -> Iterator[tuple[Place, Record]]:
         found = read_records(self.path, self.kind, settings, listener, wanted)
-        return found if predates_checks(settings) else ((place, with_plain_roles(it)) for place, it in found)
+        adapt = as_read_earlier if predates_checks(settings) else with_plain_roles
+        return ((place, adapt(it)) for place, it in found)
 
     def is_running_text(self, settings: DataSettings) -> bool:
         """Whether it is one stretch of text or ids, and not a table of records."""
@@ -107,7 +108,9 @@ class Files:
     leaves_training_out: bool = False  # whether those include the train split of a data set
 
 
-def find_files(patterns: Iterable[str], settings: DataSettings, reporter: Reporter, purpose: Purpose) -> Files:
+def find_files(
+    patterns: Iterable[str], settings: DataSettings, reporter: Reporter, purpose: Purpose, prefers_test: bool = False
+) -> Files:
     """The patterns' files in the order given, and within a folder or glob in order of name."""
     files = Files()
     for pattern in patterns:
@@ -130,7 +133,7 @@ def find_files(patterns: Iterable[str], settings: DataSettings, reporter: Report
             with blaming(base):
                 assigned = splits.assign({it.path.relative_to(base): it.kind for it in found}, settings.keep_splits)
             split_of = {it: assigned[it.path.relative_to(base)] for it in found}
-            found = _by_split(split_of, base, purpose, files, reporter)
+            found = _by_split(split_of, base, purpose, prefers_test, files, reporter)
         if settings.field != DataSettings.field and all(it.kind == "text" for it in found):
             reporter.warn(
                 f"{pattern} is read as plain text, without data.field. If it is a table, set data.format=csv."
@@ -140,11 +143,17 @@ def find_files(patterns: Iterable[str], settings: DataSettings, reporter: Report
 
 
 def _by_split(
-    split_of: dict[Source, splits.Split], base: Path, purpose: Purpose, files: Files, reporter: Reporter
+    split_of: dict[Source, splits.Split],
+    base: Path,
+    purpose: Purpose,
+    prefers_test: bool,
+    files: Files,
+    reporter: Reporter,
 ) -> list[Source]:
     """Those that serve the purpose. The others are added to `files`."""
     found = list(split_of)
-    order = ("train", "validation", "test") if purpose == "training" else ("validation", "test", "train")
+    held_out = ("test", "validation") if prefers_test else ("validation", "test")
+    order = ("train", *held_out) if purpose == "training" else (*held_out, "train")
     chosen = next((split for split in order if split in split_of.values()), "other")
     beside = "validation" if (purpose, chosen) == ("training", "train") else None
     files.validation += [it for it in found if split_of[it] == beside]

@@ -1,10 +1,13 @@
 import json
 import tracemalloc
+from datetime import UTC, datetime, time, timedelta
 
+import pyarrow.parquet
 import pytest
 
 from ssmjax.errors import UserError
 from ssmjax.formats import records
+from ssmjax.formats.conversations import conversation
 from ssmjax.formats.sources import Source
 from ssmjax.formats.streams import Listener
 from ssmjax.settings.schema import DataSettings
@@ -135,3 +138,50 @@ def test_arrow(tmp_path, opener):
     path.write_bytes(path.read_bytes()[:-30])
     with pytest.raises(UserError, match="as Arrow"):
         list(texts(path, "arrow", "text"))
+
+
+@pytest.mark.parametrize(("reading", "joined"), [(2, "Sum upCats purr."), (3, "Sum up\nCats purr.")])
+def test_parts_get_a_line_each_except_in_an_earlier_run(tmp_path, reading, joined):
+    parts = [{"type": "text", "text": it} for it in ("Sum up", "Cats purr.")]
+    written = {"messages": [{"role": "user", "content": parts}]}
+    (path := tmp_path / "chats.jsonl").write_text(json.dumps(written))
+    source = Source(path, "json", 0)
+    [(_, record)] = source.records(DataSettings(reading=reading), Listener())
+    assert record == written
+    assert conversation(record) == [("user", joined)]
+    for field in ("text", "messages"):
+        documents = source.documents(DataSettings(reading=reading, field=field), Listener())
+        assert list(map("".join, documents)) == [f"User: {joined}"]
+
+
+def table_records(folder, **columns):
+    pyarrow.parquet.write_table(pyarrow.table(columns), path := folder / "data.parquet")
+    return [it for _, it in Source(path, "parquet", 0).records(DataSettings(), Listener())]
+
+
+def test_nanoseconds_are_dropped_at_any_depth(tmp_path):
+    stamp = pyarrow.timestamp("ns", "UTC")
+    turn = pyarrow.struct({"role": pyarrow.string(), "content": pyarrow.string(), "at": stamp})
+    [record] = table_records(
+        tmp_path,
+        messages=pyarrow.array([[{"role": "user", "content": "Hi", "at": 1001}]], pyarrow.list_(turn)),
+        created=pyarrow.array([1001], stamp),
+        took=pyarrow.array([1001], pyarrow.duration("ns")),
+        clock=pyarrow.array([1001], pyarrow.time64("ns")),
+        edits=pyarrow.array([[("first", 1001)]], pyarrow.map_(pyarrow.string(), stamp)),
+        pair=pyarrow.array([[1001, None]], pyarrow.list_(stamp, 2)),
+    )
+    moment = datetime(1970, 1, 1, microsecond=1, tzinfo=UTC)
+    assert record == {
+        "messages": [{"role": "user", "content": "Hi", "at": moment}],
+        "created": moment,
+        "took": timedelta(microseconds=1),
+        "clock": time(microsecond=1),
+        "edits": [("first", moment)],
+        "pair": [moment, None],
+    }
+
+
+def test_a_date_beyond_python_s_is_refused_with_its_file(tmp_path):
+    with pytest.raises(UserError, match=r"data\.parquet has a value that Python cannot hold"):
+        table_records(tmp_path, created=pyarrow.array([2**50], pyarrow.timestamp("ms")))

@@ -184,3 +184,28 @@ def test_the_command_prints_the_scores_of_the_first_questions(cli, run, tmp_path
 def test_mistakes_are_named(cli, run, tmp_path, task, record, more, message):
     arguments = "--data", write(tmp_path / "a.jsonl", record), *more, *(("--task", task) if task else ())
     assert message in cli("eval", run, *arguments, status=2).err
+
+
+@pytest.mark.parametrize("is_from_hub", [False, True])
+def test_an_arc_folder_gives_the_test_split_of_one_set(tmp_path, is_from_hub):
+    for name in ("ARC-Easy", "ARC-Challenge"):
+        (folder := tmp_path / name).mkdir()
+        for split in ("train", "validation" if is_from_hub else "dev", "test"):
+            record = LAYOUTS["arc"][1] | {"question": f"{name} {split}"}
+            if is_from_hub:
+                table = pyarrow.Table.from_pylist([record])
+                pyarrow.parquet.write_table(table, folder / f"{split}-00000-of-00001.parquet")
+            else:
+                path = write(folder / f"{name}-{split.title()}.jsonl", record)
+                path.with_suffix(".csv").write_text("AnswerKey,question\nA,Who? (A) it (B) a cat\n")
+    found = read("arc", tmp_path / "ARC-Easy", tmp_path / "ARC-Challenge")
+    assert [it.pairs[0][0] for it in found] == [f"Question: ARC-{it} test\nAnswer:" for it in ("Easy", "Challenge")]
+    with pytest.raises(ssmjax.UserError, match="both ARC-Easy and ARC-Challenge"):
+        read("arc", tmp_path)
+
+
+@pytest.mark.parametrize(("task", "scored"), [("lambada", "test"), ("winogrande", "validation")])
+def test_a_folder_gives_the_split_that_the_harness_scores(tmp_path, task, scored):
+    for split in ("train", "validation", "test"):
+        write(tmp_path / f"{split}.jsonl", LAYOUTS[task][0] if split == scored else {})
+    assert read(task, tmp_path) == [Question(*LAYOUTS[task][2])]
