@@ -16,6 +16,7 @@ from starlette.routing import Route
 from ssmjax.dashboard import markers
 from ssmjax.dashboard.assets import POLICY, STATIC, plotly_script
 from ssmjax.dashboard.ending import Ending
+from ssmjax.dashboard.identity import site_identity
 from ssmjax.dashboard.outline import EXPORT, description, outline, runs_in
 from ssmjax.dashboard.run_view import RunView
 from ssmjax.dashboard.safe_files import conform, own_file
@@ -27,6 +28,7 @@ _LOGS_IN_MEMORY = 16
 _PAGE_POLICY = f"{POLICY}; script-src 'self'; connect-src 'self'; frame-ancestors 'none'"
 # Some systems' own tables call JavaScript plain text, which a browser refuses to run.
 _TYPES = {".html": "text/html", ".css": "text/css", ".js": "text/javascript"}
+_Endpoint = Callable[[Request], Awaitable[Response]]
 
 
 def dashboard_routes(folder: Callable[[], Path], serving: bool = False) -> tuple[list[Route], Ending]:
@@ -61,21 +63,32 @@ def dashboard_routes(folder: Callable[[], Path], serving: bool = False) -> tuple
         names = (await read_json(request)).get("runs")
         return await _answering(lambda _: site.groups(conform(names, list[str], [])))(request)
 
+    def for_this_site(answer: _Endpoint) -> _Endpoint:
+        """A page that an earlier server on this port left open gets 205, Reset Content, and loads itself again."""
+
+        async def checked(request: Request) -> Response:
+            expected = request.headers.get("ssmjax-site")
+            if expected and expected != await asyncio.to_thread(site.identity):
+                return Response(None, 205)
+            return await answer(request)
+
+        return checked
+
     routes = [
         Route("/", static),
         Route("/static/{name}", static),
-        Route("/api/runs", _answering(site.runs)),
-        Route("/api/progress", _answering(site.progress)),
-        Route("/api/details", _answering(site.details)),
-        Route("/api/groups", group, methods=["POST"]),
-        Route("/api/markers", mark, methods=["POST", "DELETE"]),
+        Route("/api/runs", for_this_site(_answering(site.runs))),
+        Route("/api/progress", for_this_site(_answering(site.progress))),
+        Route("/api/details", for_this_site(_answering(site.details))),
+        Route("/api/groups", for_this_site(group), methods=["POST"]),
+        Route("/api/markers", for_this_site(mark), methods=["POST", "DELETE"]),
     ]
     if serving:
         routes.append(Route("/api/ending", ending.stream))
     return routes, ending
 
 
-def _answering(read: Callable[[Request], Any]) -> Callable[[Request], Awaitable[Response]]:
+def _answering(read: Callable[[Request], Any]) -> _Endpoint:
     async def answer(request: Request) -> Response:
         try:
             return await asyncio.to_thread(lambda: json_response(read(request)))
@@ -89,12 +102,15 @@ class _Site:
     def __init__(self, folder: Callable[[], Path], serving: bool) -> None:
         self._locate, self._serving = folder, serving
         self._view = functools.lru_cache(_LOGS_IN_MEMORY)(RunView)
-        self._first_name = self._folder.name
+        self._first_place = self._folder
 
     @property
     def _folder(self) -> Path:
         """Found again for each request, because a run may be moved while it trains."""
         return Path(os.path.realpath(self._locate()))
+
+    def identity(self) -> str:
+        return site_identity(self._first_place, self._folder, self._serving)
 
     def _is_single(self) -> bool:
         return self._serving or any(own_file(self._folder, name) for name in (manifest.NAME, EXPORT))
@@ -104,7 +120,7 @@ class _Site:
 
     def _named(self, name: str) -> Path:
         if self._is_single():
-            if name in ("", self._folder.name, self._first_name):
+            if name in ("", self._folder.name, self._first_place.name):
                 return self._folder
         elif "\0" not in name:
             path = self._folder / name
@@ -118,7 +134,8 @@ class _Site:
         single = self._is_single()
         found = {} if single else {it.relative_to(self._folder).as_posix(): it for it in runs_in(self._folder)}
         runs = [{"name": name, **it} for name, path in found.items() if (it := _outline_if_readable(path))]
-        return {"folder": self._folder.name, "single": single, "serving": self._serving, "runs": runs}
+        site = {"folder": self._folder.name, "identity": self.identity(), "single": single, "serving": self._serving}
+        return site | {"runs": runs}
 
     def progress(self, request: Request) -> dict[str, Any]:
         asked = request.query_params
@@ -138,7 +155,7 @@ class _Site:
         return [it["group"] for it in groups.group([(it, groups.traits(description(self._named(it)))) for it in names])]
 
     def contents(self) -> dict[str, Any]:
-        return self._view(self._folder).contents()
+        return self._view(self._folder).contents() | {"identity": self.identity()}
 
 
 def _outline_if_readable(run: Path) -> dict[str, Any] | None:

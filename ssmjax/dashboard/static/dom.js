@@ -59,6 +59,15 @@ function update(node, fresh) {
   updateChildren(node, fresh);
 }
 
+export const scrollToEnd = (node) => (node.scrollTop = node.scrollHeight);
+
+/** Follows what `change` adds to a scrolling node, unless the reader has scrolled back. */
+export function keepingEnd(node, change) {
+  const wasAtEnd = node.scrollHeight - node.scrollTop - node.clientHeight < 4; // a zoomed page stops short by a fraction
+  change();
+  if (wasAtEnd) scrollToEnd(node);
+}
+
 export const explained = (text) => ({ "data-tip": text, "aria-description": text, tabindex: 0 });
 
 export function bar(fraction) {

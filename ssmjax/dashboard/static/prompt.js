@@ -1,113 +1,154 @@
-// Streams completions, or a conversation, from the model that this server holds.
+// The form that prompts the model that this server holds, for a completion or in a conversation.
 
-import { element } from "./dom.js";
-import { checked } from "./source.js";
+import { canChat, complete, isTooLong } from "./completions.js";
+import { Conversation } from "./conversation.js";
+import { element, keepingEnd } from "./dom.js";
 
-async function* events(response) {
-  const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
-  let unfinished = "";
-  for (let read = await reader.read(); !read.done; read = await reader.read()) {
-    const lines = (unfinished + read.value).split("\n");
-    unfinished = lines.pop();
-    for (const line of lines) if (line.startsWith("data: {")) yield JSON.parse(line.slice("data: ".length));
-  }
-}
+const LIMITS = {
+  tokens: "Cut off at the token limit. Raise Tokens for more.",
+  context: "Cut off because the model's context is full.",
+};
 
 /** Gives its `node`, and `offer(isOpen)` to say whether the server still takes prompts. */
-export function promptBox(model, signal) {
+export function promptBox(model, identity, signal) {
   const number = (attributes) => element("input", { type: "number", ...attributes });
-  const prompt = element("textarea", { rows: 2, placeholder: "Text for the model to continue. Ctrl+Enter sends it.", "aria-label": "Prompt" });
+  const prompt = element("textarea", { rows: 2, "aria-label": "Prompt" });
   const fields = {
     max_tokens: number({ min: 1, value: 200, required: "" }),
     temperature: number({ min: 0, step: "any", value: 0.8, required: "" }),
     tokens_per_second: number({ min: 1, step: "any", placeholder: "any" }),
   };
-  const button = element("button.primary", "Complete");
-  const output = element("pre.sample.scroll", { id: "completion", hidden: "" });
+  const button = element("button.primary", { onclick: press });
+  const output = element("pre.sample.scroll", { id: "completion" });
   const outcome = element("span", { id: "outcome", role: "status" });
-  const isChat = element("input", { type: "checkbox", onchange: startAgain });
+  const isChat = element("input", { type: "checkbox", onchange: changeMode });
   const chatChoice = element("label", { hidden: "" }, isChat, "Chat");
-  const again = element("button", { type: "button", hidden: "", onclick: startAgain }, "New conversation");
-  let stopping = null;
-  let messages = [];
+  const again = element("button", { type: "button", onclick: startAgain }, "New conversation");
+  const forget = element("button", { type: "button", hidden: "", onclick: forgetAndSend }, "Forget older turns and send");
+  const conversation = new Conversation(identity, prompt, signal);
+  let stopping = null; // of the request under way
+  let chatOffered = null;
 
-  const verb = () => (isChat.checked ? "Send" : "Complete");
+  function say(words, kind = "muted") {
+    [outcome.textContent, outcome.className, forget.hidden] = [words, kind, true];
+  }
 
-  function startAgain() {
-    stopping?.abort();
-    messages = [];
-    output.replaceChildren();
-    [output.hidden, again.hidden, button.textContent, outcome.textContent] = [true, !isChat.checked, verb(), ""];
+  function showControls() {
+    const verb = isChat.checked ? "Send" : "Complete";
+    // Stop submits nothing, so no field's validation can block it, and Enter in a field does not press it.
+    [button.type, button.textContent] = stopping ? ["button", "Stop"] : ["submit", verb];
+    again.hidden = !isChat.checked;
+    output.hidden = isChat.checked || !output.hasChildNodes();
     prompt.placeholder = `${isChat.checked ? "Your message" : "Text for the model to continue"}. Ctrl+Enter sends it.`;
   }
 
-  async function offerChat() {
-    const { data } = await (await checked(await fetch("v1/models", { signal }))).json();
-    if (!data[0].chat) return;
-    [chatChoice.hidden, isChat.checked, fields.max_tokens.value] = [false, true, 1024];
-    startAgain();
+  function stop() {
+    stopping?.abort();
+    stopping = null;
+    conversation.end("Stopped.");
+    showControls();
   }
 
-  async function stream() {
+  function press(event) {
+    // The second click of a double click would land on the opposite of what the first one pressed.
+    const isRepeat = event.detail > 1;
+    if (isRepeat || stopping) event.preventDefault();
+    if (isRepeat || !stopping) return;
+    stop();
+    say("Stopped");
+  }
+
+  function changeMode() {
+    stop();
+    conversation.show(isChat.checked);
+    say("");
+  }
+
+  function startAgain(event) {
+    if (event.detail > 1) return; // a double click on another button may end here, as the form changes height
+    conversation.clear();
+    changeMode();
+  }
+
+  function forgetAndSend() {
+    if (!form.reportValidity()) return;
+    if (prompt.value.trim()) conversation.forgetOlderHalf();
+    send();
+  }
+
+  async function offerChat() {
+    if (!(await canChat(signal))) return;
+    [chatChoice.hidden, isChat.checked, fields.max_tokens.value] = [false, true, 1024];
+    changeMode();
+  }
+
+  /** Each returns what to ask for, and where the answer's text goes. */
+  const beginReply = () => [{ messages: conversation.begin() }, (piece) => conversation.append(piece)];
+
+  function beginCompletion() {
+    const text = new Text();
+    output.replaceChildren(element("b", prompt.value), text);
+    return [{ prompt: prompt.value }, (piece) => keepingEnd(output, () => text.appendData(piece))];
+  }
+
+  function showEnd({ tokens, limit }, seconds) {
+    const speed = `${tokens} ${tokens === 1 ? "token" : "tokens"} in ${seconds.toFixed(1)} s`;
+    if (!isChat.checked) say(limit ? `${speed}. ${LIMITS[limit]}` : speed);
+    else if (conversation.end(LIMITS[limit])) say(speed);
+    else say(`The model's reply was empty, so your message is back in the box. ${LIMITS[limit] ?? ""}`, "bad");
+  }
+
+  function showFailure(error) {
+    conversation.end("Interrupted.");
+    if (!isTooLong(error)) return say(error.message, "bad");
+    if (!isChat.checked || !conversation.remembered.length) return say("This text is longer than the model can read. Shorten it.", "bad");
+    say("The conversation is longer than the model can read. Forget older turns, or start a new conversation.", "bad");
+    forget.hidden = false;
+  }
+
+  async function send() {
+    if (stopping) return say("The model is still writing. Wait, or press Stop.");
+    if (isChat.checked && !prompt.value.trim()) return say("Type a message first.");
     const given = Object.entries(fields).filter(([, input]) => input.value !== "");
     const numbers = Object.fromEntries(given.map(([name, input]) => [name, input.valueAsNumber]));
-    const [chatting, said, text] = [isChat.checked, { role: "user", content: prompt.value }, new Text()];
-    const asked = chatting ? { messages: [...messages, said] } : { prompt: said.content };
-    const body = JSON.stringify({ model, ...asked, stream: true, stream_options: { include_usage: true }, ...numbers });
-    const started = performance.now();
-    const options = { method: "POST", headers: { "Content-Type": "application/json" }, body, signal: AbortSignal.any([signal, stopping.signal]) };
-    const response = await checked(await fetch(chatting ? "v1/chat/completions" : "v1/completions", options));
-    const reply = { role: "assistant", content: "" };
-    if (chatting) {
-      messages.push(said, reply);
-      output.append(element("div.turn", element("b", said.content)), element("div.turn", text));
-      prompt.value = "";
-    } else {
-      output.replaceChildren(element("b", said.content), text);
-    }
-    output.hidden = false;
-    let usage;
-    for await (const event of events(response)) {
-      if (event.error) throw new Error(event.error.message);
-      text.appendData(event.choices[0]?.text ?? event.choices[0]?.delta.content ?? "");
-      reply.content = text.data;
-      output.scrollTop = output.scrollHeight;
-      usage = event.usage ?? usage;
-    }
-    if (!usage) throw new Error("The server closed the stream early.");
-    return `${usage.completion_tokens} tokens in ${((performance.now() - started) / 1000).toFixed(1)} s`;
-  }
-
-  async function onsubmit(event) {
-    event.preventDefault();
-    if (stopping) return stopping.abort();
+    const [asked, onText] = isChat.checked ? beginReply() : beginCompletion();
     stopping = new AbortController();
-    [button.textContent, outcome.textContent, outcome.className] = ["Stop", "", "muted"];
-    try {
-      outcome.textContent = await stream();
-    } catch (error) {
-      [outcome.textContent, outcome.className] = stopping.signal.aborted ? ["Stopped", "muted"] : [error.message, "bad"];
-    }
-    [button.textContent, stopping] = [verb(), null];
+    const [stopped, started] = [AbortSignal.any([signal, stopping.signal]), performance.now()];
+    say("");
+    showControls();
+    form.scrollIntoView({ block: "nearest" });
+    const showResult = await complete({ model, ...asked, ...numbers }, onText, stopped).then(
+      (result) => () => showEnd(result, (performance.now() - started) / 1000),
+      (error) => () => showFailure(error),
+    );
+    if (stopped.aborted) return; // `stop` has tidied up, and another request may be under way
+    stopping = null;
+    showResult();
+    showControls();
   }
 
-  const controls = element(
-    "div.row",
-    button,
-    again,
-    chatChoice,
+  function onsubmit(event) {
+    event.preventDefault();
+    send();
+  }
+
+  const settings = [
     element("label", "Tokens", fields.max_tokens),
     element("label", "Temperature", fields.temperature),
     element("label", "Tokens/s", fields.tokens_per_second),
-    outcome,
-  );
-  const form = element("form.card.stack", { onsubmit }, prompt, controls, output);
+  ];
+  const controls = element("div.row", button, again, chatChoice, settings);
+  const status = element("div.row.outcome", outcome, forget);
+  const form = element("form.card.stack.prompt", { onsubmit }, conversation.node, prompt, status, controls, output);
   prompt.addEventListener("keydown", (event) => event.key === "Enter" && (event.ctrlKey || event.metaKey) && form.requestSubmit());
   const note = element("span.muted", { hidden: "" }, "The server has closed. ", element("code", "ssmjax serve RUN"), " serves the model again.");
   const offer = (isOpen) => {
     note.hidden = isOpen;
-    button.disabled = prompt.disabled = !isOpen;
+    button.disabled = forget.disabled = prompt.disabled = !isOpen;
+    // The page reports a server that does not answer, and its next update asks again.
+    if (isOpen) chatOffered ??= offerChat().catch(() => (chatOffered = null));
   };
-  offerChat().catch(() => {}); // a server that has closed is reported by the page
+  showControls();
+  offer(true);
   return { node: element("section.stack", element("div.row", element("h2", "Prompt the model"), note), form), offer };
 }

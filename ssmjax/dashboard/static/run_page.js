@@ -13,7 +13,7 @@ import { outOfTouch, poll, source } from "./source.js";
 import { ArchitecturePanel, SettingsPanel } from "./tables.js";
 import { TokenMapPanel } from "./token_map.js";
 
-export function runPage(run, name, { serving }, signal) {
+export function runPage(run, name, { serving, identity }, signal) {
   let chosenStage = null; // none follows the latest
   let progress;
   let details;
@@ -28,7 +28,7 @@ export function runPage(run, name, { serving }, signal) {
   const charts = new ChartGrid(RUN_CHARTS, handlers, signal);
   const [profile, tokenMap] = [new ProfilePanel(signal), new TokenMapPanel(signal)];
   const [samples, architecture, settings] = [new SamplePanel(), new ArchitecturePanel(), new SettingsPanel()];
-  const prompt = serving && promptBox(name, signal);
+  const prompt = serving && promptBox(name, identity, signal);
   const hint = element("span.muted.grow");
   const controls = element("div.row", element("h2", "Training"), hint, charts.controls, markers.button);
   const chartSection = element("section.stack", controls, markers.node, charts.node);

@@ -6,13 +6,17 @@ export const report = embedded && JSON.parse(embedded.textContent);
 // What a server left as it closed, in the form of a report. It is undefined if this page awaits no such thing.
 let ending;
 
+// What the server showed when this page was loaded. Another one on the same port answers its requests with 205.
+let identity;
+
 /** Has the page told how the run ended, even in a background tab, where it does not poll. */
 export function awaitEnding() {
   ending = null;
   const name = `ending ${location.pathname}`;
   const tabs = new BroadcastChannel(name);
   const keep = ({ data }) => {
-    ending = JSON.parse(data);
+    const left = JSON.parse(data);
+    ending = left?.identity === identity ? left : null;
     dispatchEvent(new Event("ending"));
   };
   tabs.onmessage = keep;
@@ -23,7 +27,11 @@ export function awaitEnding() {
         keep(event);
         tabs.postMessage(event.data);
       };
-      events.onerror = () => events.readyState === EventSource.CLOSED && release();
+      events.onerror = () => {
+        if (events.readyState !== EventSource.CLOSED) return;
+        source.runs().catch(() => {}); // a dashboard, which has no such stream, may have taken the port
+        release();
+      };
     });
   // One tab listens for all, because a browser opens only six connections to a server.
   if (navigator.locks) navigator.locks.request(name, listen);
@@ -34,15 +42,26 @@ export async function checked(response) {
   if (response.ok) return response;
   const body = await response.json().catch(() => null);
   const message = body?.error?.message ?? `The server answered ${response.status}.`;
-  throw Object.assign(new Error(message), { status: response.status });
+  throw Object.assign(new Error(message), { status: response.status, code: body?.error?.code });
 }
 
 async function ask(path, query = {}, options = {}) {
   const given = Object.entries(query).filter(([, value]) => value != null);
-  const response = await fetch(`api/${path}?${new URLSearchParams(given)}`, options).catch(() => {
+  const headers = identity ? { "Ssmjax-Site": identity } : {};
+  const response = await fetch(`api/${path}?${new URLSearchParams(given)}`, { ...options, headers }).catch(() => {
     throw new Error("The server does not answer. The page keeps what it last showed, and keeps trying.");
   });
+  if (response.status === 205) {
+    location.reload();
+    await new Promise(() => {}); // nothing more may be shown or sent under the old name
+  }
   return (await checked(response)).json();
+}
+
+async function askForSite(signal) {
+  const site = await ask("runs", {}, { signal });
+  identity ??= site.identity;
+  return site;
 }
 
 /** The server's answer, or once the server has closed, the same from what it left. */
@@ -73,7 +92,7 @@ export const source = report
       details: async () => report.details,
     }
   : {
-      runs: () => ask("runs"),
+      runs: askForSite,
       progress: (query) => askOrRecall("progress", query, (left) => storedProgress(left, query.stage)),
       details: (run) => askOrRecall("details", { run }, (left) => left.details),
       groups: (runs) => ask("groups", {}, { method: "POST", body: JSON.stringify({ runs }) }),
