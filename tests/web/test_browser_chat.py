@@ -234,6 +234,21 @@ def test_a_full_context_gets_advice_that_the_page_can_carry_out(chat, failing_re
     assert chat.request_after(chat.button("Send").click) == ["five"]
 
 
+def test_a_real_server_s_refusal_of_one_long_message_costs_no_turns(visit, failing_requests, chat_run):
+    failing_requests.append("status of 400")
+    server = ssmjax.serve(chat_run, port=0)
+    chat = ChatPage(visit(server), server)
+    chat.page.get_by_label("Temperature").fill("0")
+    for text in ("say cat", "a" * 9000):
+        chat.box.fill(text)
+        chat.button("Send").click()
+        chat.wait_until_ready()
+    chat.button("Forget older turns and send").click()
+    chat.wait_until_ready()
+    assert "Shorten it" in chat.outcome.inner_text() and chat.box.input_value() == "a" * 9000
+    assert chat.turns() == ["say cat", "cat cat"] and chat.page.locator(".forgotten").count() == 0
+
+
 @pytest.mark.parametrize("successor", ["another name", "the same name", "the same folder"])
 def test_another_run_on_the_port_has_its_own_name_and_conversation(chat, failing_requests, run, successor):
     failing_requests.append("net::ERR_")

@@ -76,6 +76,11 @@ export class Conversation {
     this.#draw();
   }
 
+  rememberAll() {
+    for (const exchange of this.#exchanges) exchange.isForgotten = false;
+    this.#draw();
+  }
+
   clear() {
     [this.#exchanges, this.#open] = [[], null];
     this.#draw();

@@ -101,7 +101,10 @@ export function promptBox(model, identity, signal) {
   function showFailure(error) {
     conversation.end("Interrupted.");
     if (!isTooLong(error)) return say(error.message, "bad");
-    if (!isChat.checked || !conversation.remembered.length) return say("This text is longer than the model can read. Shorten it.", "bad");
+    if (!isChat.checked || !conversation.remembered.length) {
+      if (isChat.checked) conversation.rememberAll(); // the older turns were not to blame
+      return say("This text is longer than the model can read. Shorten it.", "bad");
+    }
     say("The conversation is longer than the model can read. Forget older turns, or start a new conversation.", "bad");
     forget.hidden = false;
   }
