@@ -21,10 +21,10 @@ HIDE = "Object.defineProperty(document, 'hidden', {value: true})"
 HELD_COMMAND = """
 import sys
 from ssmjax.cli.main import run
-from ssmjax.api import train
+from ssmjax.api import running
 
-train_stage = train.train_stage
-train.train_stage = lambda *arguments: input() and train_stage(*arguments)
+train_stage = running.train_stage
+running.train_stage = lambda *arguments: input() and train_stage(*arguments)
 sys.exit(run(sys.argv[1:]))
 """
 
