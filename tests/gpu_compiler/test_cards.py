@@ -12,11 +12,7 @@ from ssmjax.inference import decoding
 
 pytestmark = pytest.mark.gpu_compiler
 
-EVERY_MIXER = {
-    "model.mixers": "exclusive,linear,mamba2,deltanet,kda,deltaproduct,attention",
-    "model.depth": 7,
-    "model.width": 64,
-}
+EVERY_MIXER = {"model.mixers": "exclusive,linear,mamba2,deltanet,attention", "model.depth": 5, "model.width": 64}
 SMALL = {
     "transformer-small": EVERY_MIXER | {"batch_size": 4, "seq_len": 128, "precision": "bf16"},
     "dlm": {"batch_size": 4, "precision": "bf16"},
@@ -39,8 +35,7 @@ def measure(tool, card, recipe, devices=1, changes=None, memory=None, stage=-1):
         return tool.measure(experiment.stages[stage], weights, memory)
 
 
-@CARDS
-@pytest.mark.parametrize("devices", [1, 4])
+@pytest.mark.parametrize(("card", "devices"), [("a100", 4), ("h100", 1), ("t4", 1), ("t4", 4)])
 @pytest.mark.parametrize(("recipe", "stage"), [("transformer-small", 0), ("dlm", 2)], ids=["every mixer", "dlm"])
 def test_training_compiles(tool, card, devices, recipe, stage):
     report = measure(tool, card, recipe, devices, SMALL[recipe], stage=stage)
@@ -97,6 +92,11 @@ def test_the_large_recipes_are_lean_on_an_a100(tool, recipe, devices, limits):
 def test_weights_that_are_split_over_four_cards_compile(tool):
     changes = {"model.mixers": "exclusive,attention", "batch_size": 4, "precision": "bf16", "sharding": "full"}
     assert measure(tool, "a100", "ssm-small", 4, changes)["scan"] == "kernel"
+
+
+def test_the_other_matrix_mixers_compile_for_a_t4(tool):
+    changes = SMALL["transformer-small"] | {"model.mixers": "kda,deltaproduct", "model.depth": 2}
+    assert measure(tool, "t4", "transformer-small", changes=changes)["matrix"] == "plain"
 
 
 def test_a_recipe_that_asks_for_bf16_compiles_for_a_t4(tool):

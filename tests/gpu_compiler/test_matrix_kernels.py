@@ -34,19 +34,21 @@ def kernels_for(card, shape, precision, resets=True, gradient=True):
     return compiled_kernels(card, jax.grad(total) if gradient else total, *given)
 
 
-@pytest.mark.parametrize("shape", SHAPES)
+# test_cards.py compiles Mamba-2 and DeltaNet for NVIDIA cards, within their models.
 @pytest.mark.parametrize(
-    ("card", "precision"), [("rx7600", "bf16"), ("rx7600", "fp32"), ("a100", "bf16"), ("h100", "bf16")]
+    ("card", "precision", "shape"),
+    [
+        *[("rx7600", precision, shape) for precision in ("bf16", "fp32") for shape in SHAPES],
+        ("a100", "bf16", "kda"),
+        ("a100", "bf16", "deltanet with shared keys of 128"),
+        ("a100", "fp32", "kda with heads of 128"),
+        ("h100", "bf16", "kda"),
+    ],
 )
 def test_the_kernels_fit(card, precision, shape):
     kernels = kernels_for(card, shape, precision)
     assert len(kernels) == 4
     assert_fits(card, kernels)
-
-
-@pytest.mark.parametrize("card", ["a100", "h100"])
-def test_they_fit_an_nvidia_card_in_float32(card):
-    assert_fits(card, kernels_for(card, "kda with heads of 128", "fp32"))
 
 
 @pytest.mark.parametrize("gradient", [True, False])

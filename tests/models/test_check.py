@@ -180,18 +180,15 @@ def test_sound_code_passes(file, cli, tmp_path):
     ("name", "settings"),
     [
         ("gpt", {"model.depth": 2, "model.width": 16, "model.mixers": "linear,attention"}),
-        pytest.param("attention", {}, marks=pytest.mark.slow),
-        pytest.param("mamba2", {}, marks=pytest.mark.slow),
-        pytest.param("deltanet", {}, marks=pytest.mark.slow),
-        pytest.param(
-            "gpt", {"model.depth": 2, "model.width": 16, "model.mixers": "deltanet,mamba2"}, marks=pytest.mark.slow
-        ),
-        pytest.param("ssm", {"model.ngrams": 2}, marks=pytest.mark.slow),
-        pytest.param("dlm", {}, marks=pytest.mark.slow),
+        ("mamba2", {}),
+        ("stack", {"model.depth": 2, "model.width": 16, "model.mixers": "kda,deltaproduct"}),
+        ("ssm", {"model.ngrams": 2}),
+        ("dlm", {}),
     ],
 )
 @pytest.mark.slow
 def test_built_in_names_pass(name, settings):
+    """Each kind of name, and the mixers that the contract suite lacks."""
     assert ssmjax.check(name, settings=settings)["problems"] == {}
 
 

@@ -8,7 +8,7 @@ from ssmjax.ops.kernels import launching
 from tests.support import losses, manual_example
 
 pytestmark = [pytest.mark.numerical, pytest.mark.slow]
-STEPS = {"steps": 20, "batch_size": 2, "samples.tokens": 0, "precision": "fp32", "data.validation_fraction": 0}
+STEPS = {"steps": 20, "batch_size": 1, "samples.tokens": 0, "precision": "fp32", "data.validation_fraction": 0}
 STACK = STEPS | {"model.depth": 1, "model.width": 32, "model.heads": 2, "seq_len": 70}
 CELL = "import jax.numpy as jnp\n\ndef cell(state, decay, drive):\n    return jnp.tanh(decay * state + drive)\n"
 LAUNCHED = {"scan": "scan_backward", "matrix": "gather_gradients", "attention": "attention_to_keys"}

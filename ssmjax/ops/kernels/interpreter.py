@@ -5,6 +5,7 @@ for a call.
 """
 
 import contextlib
+import dataclasses
 import functools
 import threading
 from collections.abc import Callable, Iterator, Sequence
@@ -52,6 +53,10 @@ def _interpreting() -> Iterator[None]:
     with contextlib.ExitStack() as undo:
         for user in (_pointer, tl.sum.fn):  # one sees `triton.language`, and the other its `core`
             undo.callback(interpreter._patch_lang(user).restore)
+        builder = interpreter.interpreter_builder
+        undo.callback(setattr, builder, "options", builder.options)
+        # Its checks of integers take most of the time, and report nothing outside Triton's debug mode.
+        builder.options = dataclasses.replace(builder.options, sanitize_overflow=False)
         undo.callback(setattr, triton.JITFunction, "__call__", triton.JITFunction.__call__)
         triton.JITFunction.__call__ = lambda self, *given, **named: _rewritten(self.fn)(*given, **named)
         yield
