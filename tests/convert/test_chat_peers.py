@@ -54,7 +54,7 @@ def test_an_export_has_the_adapters_and_our_template(name, corpus, chats, tmp_pa
 
     found, messages = [], [{"role": role, "content": "say cat"} for role in ("system", "user", "assistant", "user")]
     source = ssmjax.new_model("transformer-small", data=corpus, settings=SMALL | {"data.tokenizer": name})
-    settings = {"steps": 3, "adapter_rank": 4, "precision": "fp32", "schedule.warmup_steps": 0}
+    settings = {"steps": 3, "adapter_rank": 4, "precision": "fp32", "schedule.warmup_steps": 0, "model.context": 64}
     run = tmp_path / "run"
     ssmjax.train("chat", data=chats, out=run, init_from=source, settings=settings, callbacks=[unmerged])
     ssmjax.export(run, format="hf", out=tmp_path / "hf")

@@ -51,6 +51,11 @@ def test_an_outage_is_not_taken_for_a_missing_file(files, name):
     assert (download("owner/model", with_tokenizer=True) / name).read_text() == "back"
 
 
+def test_a_mirrors_plain_404_is_a_missing_file(files):
+    files[TEMPLATE] = 404
+    assert not (download("owner/model", with_tokenizer=True) / TEMPLATE).exists()
+
+
 def test_a_model_that_was_fetched_once_needs_no_hub(files, monkeypatch):
     folder = download("owner/model", with_tokenizer=True)
     assert {it.name for it in folder.iterdir()} == files.keys()

@@ -42,6 +42,8 @@ def _fetch(repository: str, name: str) -> Path | None:
     try:
         return Path(hf_hub_download(repository, name))
     except errors.LocalEntryNotFoundError as error:  # the hub gave no answer, so the file may well exist
+        if getattr(getattr(error.__cause__, "response", None), "status_code", None) == 404:
+            return None  # from a mirror, which leaves out the header by which the hub says so
         if try_to_load_from_cache(repository, name) is not None:  # the cache recalls that it does not
             return None
         raise UserError(
