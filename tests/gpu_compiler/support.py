@@ -30,7 +30,8 @@ def compiled_kernels(card, function, *arguments):
         kernels.append(compiled)
         return [jax.numpy.zeros(it.shape, it.dtype) for it in outputs]
 
-    with seeing(card), mock.patch.object(jaxlib_call, "call", record):
+    # ROCm's plugin does not load without ROCm, and compiling needs no plugin.
+    with seeing(card), mock.patch.multiple(jaxlib_call, call=record, plugin=mock.DEFAULT):
         jax.eval_shape(function, *arguments)
     return list({it.hash: it for it in kernels}.values())
 
