@@ -12,7 +12,7 @@ from ssmjax.inference import decoding
 
 pytestmark = pytest.mark.gpu_compiler
 
-EVERY_MIXER = {"model.mixers": "exclusive,linear,mamba2,deltanet,attention", "model.depth": 5, "model.width": 64}
+EVERY_MIXER = {"model.mixers": "exclusive,attention,linear,mamba2,deltanet", "model.depth": 5, "model.width": 64}
 SMALL = {
     "transformer-small": EVERY_MIXER | {"batch_size": 4, "seq_len": 128, "precision": "bf16"},
     "dlm": {"batch_size": 4, "precision": "bf16"},
