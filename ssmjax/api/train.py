@@ -52,8 +52,7 @@ def train(
     and the completions endpoint are up for as long as it trains. `callbacks` see each step: see `Callback`.
     A `budget`, in seconds or such as "10m", sets the steps so that this call ends after that long.
     """
-    stop, reporter, changes = Stop(stop_after), reporter or Reporter(), recipes.changes(settings, data, val_data)
-    changes |= {} if budget is None else recipes.changes({"budget": budget})
+    stop, reporter, changes = Stop(stop_after), reporter or Reporter(), _changes(settings, data, val_data, budget)
     name, is_built_in = recipes.name_of(recipe), str(recipe) in recipes.built_in()
     folder, callback = RunFolder(Path("runs", name) if out is None else out), CallbackList(callbacks)
     start_devices()
@@ -137,10 +136,7 @@ def resume(
     stored, own = folder.manifest(), folder.settings()
     if folder.is_imported():
         raise UserError(f"{run} has no training to go on with. Use `ssmjax train RECIPE --init-from {run}`.")
-    changes = recipes.changes(settings, data, val_data) | (
-        {} if budget is None else recipes.changes({"budget": budget})
-    )
-    chosen = recipes.change(own, changes)
+    chosen = recipes.change(own, _changes(settings, data, val_data, budget))
     start_devices()
     with blaming(folder.path / MANIFEST):
         build_model(own, 1)
@@ -154,6 +150,13 @@ def resume(
             return run_stages(
                 experiment, folder, experiment.manifest(stored.recipe, stored.parents), callback, stop, server
             )
+
+
+def _changes(
+    settings: Mapping[str, Any] | None, data: recipes.Paths, val_data: recipes.Paths, budget: str | float | None
+) -> dict[str, Any]:
+    changes = recipes.changes(settings, data, val_data)
+    return changes if budget is None else changes | recipes.changes({"budget": budget})
 
 
 def _listen(settings: ServeSettings) -> Any:
