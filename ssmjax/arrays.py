@@ -53,6 +53,15 @@ def unflatten(flat: Mapping[str, Any]) -> dict[str, Any]:
     return tree
 
 
+def merge(*trees: Mapping[str, Any]) -> dict[str, Any]:
+    """One tree with the leaves of all. Where several have a leaf, the last wins."""
+    merged: dict[str, Any] = {}
+    for tree in trees:
+        for name, value in tree.items():
+            merged[name] = merge(merged.get(name, {}), value) if isinstance(value, Mapping) else value
+    return merged
+
+
 def count(tree: Mapping[str, Any]) -> int:
     """The number of values in a tree of anything with a shape."""
     return sum(math.prod(leaf.shape) for leaf in flatten(tree).values())

@@ -3,6 +3,7 @@
 They are drawn with NumPy: XLA takes seconds to compile its random number generator for a model's shapes.
 """
 
+import dataclasses
 import zlib
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -25,6 +26,8 @@ class Parameter:
     hidden_matrix: bool = False  # maps one hidden space to another, so it suits Muon
     inner_name: str = ""  # its name inside a Flax module, all of whose weights are drawn from one seed
     free_axis: int | None = None  # along which stored weights may have any size
+    role: str = ""  # its job within its part, such as "mixer", by which a stage can train or freeze it
+    token_axis: int | None = None  # along which it has a row or a column for each token
 
     def accepts(self, shape: tuple[int, ...]) -> bool:
         sizes = enumerate(zip(shape, self.shape, strict=False))
@@ -54,6 +57,10 @@ def matrix(inputs: int, outputs: int, gain: float = 1.0) -> Parameter:
 def taps(count: int, width: int) -> Parameter:
     """The weights of a short convolution, with most on the current token."""
     return Parameter((count, width), constant(np.array([1.0] + [0.3] * (count - 1))[:, None]))
+
+
+def with_role(role: str, plan: dict[str, Any]) -> dict[str, Any]:
+    return jax.tree.map(lambda it: dataclasses.replace(it, role=role), plan, is_leaf=lambda it: hasattr(it, "shape"))
 
 
 def draw(plan: Plan, seed: int, existing: arrays.Params | None = None) -> arrays.Params:
