@@ -6,9 +6,7 @@ this package neither starts JAX nor changes anything about the process.
 
 import ast
 import importlib
-import sys
 from pathlib import Path
-from types import ModuleType
 from typing import Any
 
 _STUB = ast.parse(Path(__file__).with_suffix(".pyi").read_bytes())
@@ -16,19 +14,13 @@ _HOMES = {name.name: line.module for line in _STUB.body for name in line.names}
 __all__ = list(_HOMES)
 
 
-class _Package(ModuleType):
-    def __getattr__(self, name: str) -> Any:
-        if name not in _HOMES:
-            raise AttributeError(f"module 'ssmjax' has no attribute {name!r}")
-        return getattr(importlib.import_module(_HOMES[name]), name)
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        # Importing the folder `dashboard` would otherwise hide the function of that name.
-        if not (name in _HOMES and isinstance(value, ModuleType)):
-            super().__setattr__(name, value)
-
-    def __dir__(self) -> list[str]:
-        return __all__
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'ssmjax' has no attribute {name!r}")
+    if _HOMES[name] == __name__:  # a public module, listed as `from ssmjax import name as name`
+        return importlib.import_module(f"{__name__}.{name}")
+    return getattr(importlib.import_module(_HOMES[name]), name)
 
 
-sys.modules[__name__].__class__ = _Package
+def __dir__() -> list[str]:
+    return __all__

@@ -11,7 +11,6 @@ import numpy as np
 from jaxtyping import Array
 
 from ssmjax.arrays import Params
-from ssmjax.dashboard.metric_log import MetricLog
 from ssmjax.data import kneser_ney
 from ssmjax.data.feeds import windows
 from ssmjax.errors import UserError
@@ -19,6 +18,7 @@ from ssmjax.experiments.figures import Curve, Panel
 from ssmjax.inference.trained import TrainedModel
 from ssmjax.models.contract import LanguageModel
 from ssmjax.ops.losses import cross_entropy
+from ssmjax.pages.metric_log import MetricLog
 from ssmjax.reporting import Reporter
 from ssmjax.runs import groups
 

@@ -3,8 +3,8 @@
 import os
 from pathlib import Path
 
-from ssmjax.dashboard.routes import dashboard_routes
 from ssmjax.errors import UserError
+from ssmjax.pages.routes import dashboard_routes
 from ssmjax.web.server import Server
 
 

@@ -7,13 +7,13 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ssmjax.convert.privacy import restrict, without_folders
-from ssmjax.dashboard.outline import EXPORT
-from ssmjax.dashboard.reports import whole_page
-from ssmjax.dashboard.run_view import RunView
-from ssmjax.dashboard.safe_files import own_file, read_object
 from ssmjax.data.tokenizers.base import DESCRIPTION_FILE
 from ssmjax.errors import UserError
 from ssmjax.files import local_path
+from ssmjax.pages.outline import EXPORT
+from ssmjax.pages.reports import whole_page
+from ssmjax.pages.run_view import RunView
+from ssmjax.pages.safe_files import own_file, read_object
 from ssmjax.runs.manifest import Manifest
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from ssmjax.api.load import Source, load
 from ssmjax.callbacks import SharedWeights
-from ssmjax.dashboard.routes import dashboard_routes
+from ssmjax.pages.routes import dashboard_routes
 from ssmjax.reporting import Reporter
 from ssmjax.serving.completions import completion_routes
 from ssmjax.serving.engine import Engine

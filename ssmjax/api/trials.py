@@ -9,11 +9,11 @@ from typing import TYPE_CHECKING, Any
 
 import filelock
 
-from ssmjax.dashboard.outline import newest_snapshot, outline
 from ssmjax.errors import RunError, UserError
 from ssmjax.experiments.grid import Trial
 from ssmjax.experiments.workers import Stopped, retire
 from ssmjax.files import RUN_LOCK
+from ssmjax.pages.outline import newest_snapshot, outline
 from ssmjax.reporting import Reporter
 from ssmjax.runs import groups
 from ssmjax.settings import recipes

@@ -1,5 +1,6 @@
 import ast
 import inspect
+import pkgutil
 from pathlib import Path
 
 import pytest
@@ -15,8 +16,9 @@ def test_editors_see_exactly_the_public_names():
 
 
 def test_a_folder_does_not_hide_the_function_of_its_name():
-    from ssmjax.dashboard import routes  # noqa: F401
-
+    for module in pkgutil.iter_modules(ssmjax.__path__):
+        if module.name in ssmjax.__all__:
+            assert inspect.ismodule(getattr(ssmjax, module.name))
     assert inspect.isfunction(ssmjax.dashboard)
 
 

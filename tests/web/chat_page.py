@@ -7,7 +7,7 @@ import queue
 from starlette.responses import StreamingResponse
 from starlette.routing import Route
 
-from ssmjax.dashboard.routes import dashboard_routes
+from ssmjax.pages.routes import dashboard_routes
 from ssmjax.web.guard import json_response
 from ssmjax.web.server import Server
 from tests.web.pages import until

@@ -7,7 +7,7 @@ import signal
 import pytest
 
 import ssmjax
-from ssmjax.dashboard import markers
+from ssmjax.pages import markers
 from tests import support
 from tests.web.pages import chart, figure, traces, until
 from tests.web.runs import HOSTILE, lines, write_run

@@ -68,7 +68,7 @@ def test_open_pages_learn_how_training_ended(visit, failing_requests, tmp_path, 
 
 
 def test_closing_reads_nothing_for_a_page_that_has_left(visit, monkeypatch):
-    from ssmjax.dashboard.run_view import RunView
+    from ssmjax.pages.run_view import RunView
 
     server, asked = ssmjax.serve(support.DATA / "run_format_1" / "ssm", port=0), []
     monkeypatch.setattr(RunView, "contents", asked.append)

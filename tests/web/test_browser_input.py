@@ -3,7 +3,7 @@
 import pytest
 
 import ssmjax
-from ssmjax.dashboard import markers
+from ssmjax.pages import markers
 from tests.support import DATA
 from tests.web.pages import chart, figure, until
 from tests.web.runs import append, lines, write_run, write_running_run

@@ -14,8 +14,8 @@ from safetensors.numpy import load_file
 
 import ssmjax
 from ssmjax import arrays
-from ssmjax.dashboard import markers, safe_files
-from ssmjax.dashboard.run_view import RunView
+from ssmjax.pages import markers, safe_files
+from ssmjax.pages.run_view import RunView
 from tests.support import DATA
 from tests.web.runs import HOSTILE, lines, write_run
 

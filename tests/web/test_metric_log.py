@@ -1,9 +1,9 @@
 import numpy as np
 import pytest
 
-from ssmjax.dashboard import metric_blocks, run_view
-from ssmjax.dashboard.metric_log import MetricLog
-from ssmjax.dashboard.run_view import RunView
+from ssmjax.pages import metric_blocks, run_view
+from ssmjax.pages.metric_log import MetricLog
+from ssmjax.pages.run_view import RunView
 from tests.web.runs import append, lines, write_run
 
 

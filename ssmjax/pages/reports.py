@@ -5,7 +5,7 @@ import hashlib
 import json
 from typing import Any
 
-from ssmjax.dashboard.assets import POLICY, STATIC, plotly_script
+from ssmjax.pages.assets import POLICY, STATIC, plotly_script
 
 
 def whole_page(contents: dict[str, Any]) -> str:

@@ -9,7 +9,7 @@ from typing import Annotated, Any, BinaryIO
 import msgspec
 import numpy as np
 
-from ssmjax.dashboard.safe_files import fitting
+from ssmjax.pages.safe_files import fitting
 
 _BLOCK_BYTES = 1 << 20
 _SKIM_STRIDE = 256

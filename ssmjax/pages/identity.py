@@ -3,8 +3,8 @@
 import hashlib
 from pathlib import Path
 
-from ssmjax.dashboard.outline import EXPORT
-from ssmjax.dashboard.safe_files import modified_at, read_object
+from ssmjax.pages.outline import EXPORT
+from ssmjax.pages.safe_files import modified_at, read_object
 from ssmjax.runs import manifest
 
 

@@ -7,9 +7,9 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
-from ssmjax.dashboard import metric_blocks
-from ssmjax.dashboard.metric_blocks import Rows
-from ssmjax.dashboard.safe_files import own_file
+from ssmjax.pages import metric_blocks
+from ssmjax.pages.metric_blocks import Rows
+from ssmjax.pages.safe_files import own_file
 from ssmjax.runs.logs import METRICS
 
 _TAIL_BYTES = 1024

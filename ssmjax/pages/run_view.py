@@ -8,13 +8,13 @@ from typing import Any
 
 from safetensors import SafetensorError, safe_open
 
-from ssmjax.dashboard import figures, metric_blocks
-from ssmjax.dashboard.markers import damage, read_markers
-from ssmjax.dashboard.metric_log import MetricLog
-from ssmjax.dashboard.outline import description, mapping, newest_snapshot, outline
-from ssmjax.dashboard.safe_files import modified_at, own_file, own_tree, read_last_objects, read_object
-from ssmjax.dashboard.series import chart_series
-from ssmjax.dashboard.token_map import token_map
+from ssmjax.pages import figures, metric_blocks
+from ssmjax.pages.markers import damage, read_markers
+from ssmjax.pages.metric_log import MetricLog
+from ssmjax.pages.outline import description, mapping, newest_snapshot, outline
+from ssmjax.pages.safe_files import modified_at, own_file, own_tree, read_last_objects, read_object
+from ssmjax.pages.series import chart_series
+from ssmjax.pages.token_map import token_map
 from ssmjax.runs import manifest, status
 from ssmjax.runs.logs import SAMPLES
 from ssmjax.runs.profiles import NAME as PROFILE

@@ -7,8 +7,8 @@ from typing import Annotated, Any
 
 from msgspec import Meta, Struct
 
-from ssmjax.dashboard.outline import saved_totals
-from ssmjax.dashboard.safe_files import fitting, own_file, parse_object
+from ssmjax.pages.outline import saved_totals
+from ssmjax.pages.safe_files import fitting, own_file, parse_object
 from ssmjax.runs.logs import METRICS
 
 _PIECES = 64

@@ -13,14 +13,14 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
-from ssmjax.dashboard import markers
-from ssmjax.dashboard.assets import POLICY, STATIC, plotly_script
-from ssmjax.dashboard.ending import Ending
-from ssmjax.dashboard.identity import site_identity
-from ssmjax.dashboard.outline import EXPORT, description, outline, runs_in
-from ssmjax.dashboard.run_view import RunView
-from ssmjax.dashboard.safe_files import conform, own_file
-from ssmjax.dashboard.speed import stage_speed
+from ssmjax.pages import markers
+from ssmjax.pages.assets import POLICY, STATIC, plotly_script
+from ssmjax.pages.ending import Ending
+from ssmjax.pages.identity import site_identity
+from ssmjax.pages.outline import EXPORT, description, outline, runs_in
+from ssmjax.pages.run_view import RunView
+from ssmjax.pages.safe_files import conform, own_file
+from ssmjax.pages.speed import stage_speed
 from ssmjax.runs import groups, manifest
 from ssmjax.web.guard import Refusal, json_response, read_json
 
