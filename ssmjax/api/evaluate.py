@@ -71,7 +71,7 @@ def evaluate(
     if data:
         prepared = corpus.prepare_to_score(reading, reporter, trained.tokenizer)
         own = trained.settings.data
-        is_split = own.reading > 1 and own.keep_splits is not False and prepared.files.leaves_training_out
+        is_split = own.keep_splits is not False and prepared.files.leaves_training_out
         for path in () if is_split else set(reading.paths) & set(own.paths):
             reporter.warn(f"{run} was trained on {path}, so this is not a held-out loss.")
         text, start = prepared.corpus, trained.tokenizer.prompt_start

@@ -17,7 +17,7 @@ from ssmjax.data.tokenizers import Tokenizer, bpe_size, subword
 from ssmjax.data.tokenizers.extending import with_tokens
 from ssmjax.data.tokenizers.simple import ByteTokenizer, CharacterTokenizer
 from ssmjax.errors import UserError
-from ssmjax.formats.sources import Source, predates_checks
+from ssmjax.formats.sources import Source
 from ssmjax.formats.streams import Listener
 from ssmjax.formats.text import HEAD_BYTES, preview
 from ssmjax.formats.token_files import read_ids
@@ -152,7 +152,7 @@ class Builder:
         self, source: Source, tokenizer: Tokenizer, advance: Advance, is_held_out: bool = False
     ) -> Iterator[np.ndarray]:
         """JAX does not fail on an id outside its table, so every one is checked here."""
-        ids = read_ids(source.path, self.settings.token_bits, self.settings.reading)
+        ids = read_ids(source.path, self.settings.token_bits)
         cut = ids.size - int(ids.size * self._spread.share) if self._spread else ids.size
         first, stop = (cut, ids.size) if is_held_out else (0, cut)
         for start in range(first, stop, _BLOCK_IDS):
@@ -169,7 +169,7 @@ class Builder:
             advance(source.size * len(block) // ids.size)
         # Ids that fit a byte may still be a character vocabulary's. As bytes, those are full of control codes.
         is_text = preview(ids.flat[:HEAD_BYTES].astype(np.uint8).tobytes(), "utf-8") is not None
-        if isinstance(tokenizer, ByteTokenizer) and not is_text and not predates_checks(self.settings):
+        if isinstance(tokenizer, ByteTokenizer) and not is_text and self.settings.strict:
             raise UserError(
                 f"{source.path} holds ids that are not the bytes of a text, which is how the {tokenizer.name} "
                 f"tokenizer would read them. Name the --tokenizer that made them, or ids:{int(ids.max()) + 1} or more. "

@@ -18,12 +18,13 @@ from ssmjax.data.tokenizers.extending import with_tokens
 from ssmjax.data.tokenizers.simple import CharacterTokenizer
 from ssmjax.errors import RunError, UserError
 from ssmjax.files import cache_folder
-from ssmjax.formats.sources import Files, Purpose, Source, find_files, predates_checks
+from ssmjax.formats.sources import Files, Purpose, Source, find_files
 from ssmjax.formats.token_files import NANOGPT_FILES
 from ssmjax.reporting import Quiet, Reporter
 from ssmjax.settings.schema import DataSettings
 
 SOURCES_FILE = "sources.txt"  # in the cache, for `ssmjax cache` to show
+_RULES = 4  # raise it when the same files would give other tokens, so that the cache is not trusted
 
 
 class Prepared(NamedTuple):
@@ -124,7 +125,7 @@ def choose_files(settings: DataSettings, reporter: Reporter, purpose: Purpose = 
         both = f"{_names(shared)}: named as both training and validation data."
         if others:
             reporter.note(f"{both} It is left out of training.")
-        elif not predates_checks(settings):
+        elif settings.strict:
             raise UserError(f"{both} Leave --val-data out, and some of it is held out of training.")
         train, left_out = others or train, left_out | {it.path: "also validation data" for it in shared}
     used = {it.path for it in train + validation}
@@ -135,13 +136,12 @@ def choose_files(settings: DataSettings, reporter: Reporter, purpose: Purpose = 
 def _data_key(builder: Builder) -> str:
     settings = builder.settings
     return _key(
-        settings.reading,
+        _RULES,
         [[source.kind, source.digest, _width_hint(source)] for source in builder.train],
         [[source.kind, source.digest, _width_hint(source)] for source in builder.validation],
         [settings.field, settings.encoding, settings.token_bits],
         [float(settings.validation_fraction), settings.validation_limit],
-        *([[settings.join_rows, settings.special_tokens]] if settings.reading > 1 else []),
-        [settings.split, settings.separator],
+        [settings.join_rows, settings.special_tokens, settings.split, settings.separator, settings.strict],
     )
 
 

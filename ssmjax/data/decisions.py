@@ -1,10 +1,9 @@
 """From a record to a decision: its context, its choices, and what its answer means."""
 
-import copy
 import re
 import reprlib
 from dataclasses import dataclass
-from typing import Any, ClassVar, Literal, NamedTuple, Self
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
@@ -12,7 +11,6 @@ from ssmjax.data.tokenizers import Tokenizer
 from ssmjax.errors import UserError
 from ssmjax.formats.cells import as_written
 from ssmjax.formats.fields import find
-from ssmjax.settings.schema import DataSettings
 from ssmjax.settings.validation import Count
 
 MOST_TOKENS = 16_384  # of a context and all its branches
@@ -61,14 +59,6 @@ class DecisionFormat:
     blank: str = ""  # the mark in the context that a choice replaces
     context_tokens: Count | None = None  # keep only the last so many
 
-    reading: ClassVar[int] = DataSettings.reading
-
-    def as_read_by(self, reading: int) -> Self:
-        """Release 1 tokenized each choice by itself, and knew no labels."""
-        earlier = copy.copy(self)
-        object.__setattr__(earlier, "reading", reading)
-        return earlier
-
     def decision(self, record: dict[str, Any], tokenizer: Tokenizer, limit: int | None) -> Decision:
         """`limit` is the most tokens that the model can read. The context loses its start to fit."""
         wanted_names = {
@@ -90,8 +80,7 @@ class DecisionFormat:
             texts = [text + rest for text in texts]
         elif is_recognised and not context[-1:].isspace():
             texts = [text if text[:1].isspace() else f" {text}" for text in texts]
-        encode = type(tokenizer).encode_choices if self.reading > 1 else Tokenizer.encode_choices
-        ids, branches = encode(tokenizer, context, texts)
+        ids, branches = tokenizer.encode_choices(context, texts)
         if empty := [number for number, branch in enumerate(branches) if not (len(branch) and choices[number])]:
             raise UserError(f"choice {empty[0]} is empty, so it has no score. Fix or remove it.")
         longest = max(map(len, branches))
@@ -140,7 +129,7 @@ class DecisionFormat:
     def _by_label(self, record: dict[str, Any], layout: _Layout, answer: Any) -> dict[int, str] | None:
         """A row's own labels decide, as ARC's do, where "1" is the first choice. None if they do not apply."""
         labels: Any = layout.labels
-        if layout.choices.endswith(".text") and self.reading > 1:
+        if layout.choices.endswith(".text"):
             labels = find(record, f"{layout.choices.removesuffix('text')}label")
         is_index = not (isinstance(answer, str) or layout.labels or layout.answer == "answerKey")
         if not (labels and isinstance(labels, list | tuple)) or self.answer_kind not in ("auto", "label"):

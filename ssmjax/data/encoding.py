@@ -137,7 +137,7 @@ class SubwordEncoder(Encoder):
         held = None
         for text in pieces:
             piece = _Piece(text)
-            if held and held.text and text and self._settings.reading > 1:
+            if held and held.text and text:
                 for cut in range(len(held.text), len(held.text) - CONTEXT_CHARACTERS, -1):
                     context, rest = held.text[cut - CONTEXT_CHARACTERS : cut], held.text[cut:] + text
                     both = context, context + rest[:CONTEXT_CHARACTERS]

@@ -13,7 +13,7 @@ from ssmjax.data.tokenizers import Tokenizer
 from ssmjax.errors import UserError, blaming
 from ssmjax.formats.conversations import conversation
 from ssmjax.formats.records import Place
-from ssmjax.formats.sources import Source, find_files, predates_checks
+from ssmjax.formats.sources import Source, find_files
 from ssmjax.formats.streams import Listener
 from ssmjax.reporting import Reporter
 from ssmjax.settings.schema import DataSettings
@@ -75,7 +75,7 @@ def load_examples(
         identity = [[it.digest for it in some] for some in sources], len(train), encoding, *["spread"] * is_spread
         return hashlib.sha256(repr(identity).encode()).hexdigest()
 
-    could_be_guessed = predates_checks(settings) and settings.encoding in _ONCE_GUESSED
+    could_be_guessed = not settings.strict and settings.encoding in _ONCE_GUESSED
     return Examples(
         train, validation, tokenizer, digest(settings.encoding), digest("auto") if could_be_guessed else None
     )

@@ -17,7 +17,6 @@ from ssmjax.data.overlap import shared_fraction
 from ssmjax.data.tokenizers import Tokenizer, named_tokenizer
 from ssmjax.data.tokenizers.extending import with_tokens
 from ssmjax.errors import UserError
-from ssmjax.formats.sources import predates_checks
 from ssmjax.formats.streams import reading
 from ssmjax.reporting import Reporter
 from ssmjax.settings.schema import Settings, StageSettings
@@ -27,7 +26,9 @@ class RunData:
     """The run's own data is text if any of its stages reads text. Otherwise it is records."""
 
     def __init__(self, settings: Settings, tokenizer: Tokenizer | None, is_text: bool, reporter: Reporter) -> None:
-        self._settings, self._reporter, self.reading = settings.data, reporter, settings.data.reading
+        self._settings = settings.data
+        self._reporter = reporter
+        self.strict = settings.data.strict
         self.sources = sources = load_mixture(settings.data, reporter, tokenizer) if is_text else []
         if not (sources or tokenizer):
             tokenizer = with_tokens(named_tokenizer(settings.data.tokenizer), settings.data.add_tokens)
@@ -79,7 +80,7 @@ class RunData:
         corpus = load_corpus(whole, self._reporter, self.tokenizer)
         if (share := max(shared_fraction(corpus.train, it.corpus.validation) for it in self.sources)) >= 0.1:
             leak = f"The data of stage {stage.name} holds {share:.0%} of the validation text. Take that out"
-            if not predates_checks(self._settings):
+            if self.strict:
                 raise UserError(f"{leak}, or give --val-data other text.")
             self._reporter.warn(f"{leak}.")
         self.hashes[f"data of stage {stage.name}"] = corpus.train_hash

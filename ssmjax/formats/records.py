@@ -1,6 +1,5 @@
 """The records of a JSON, CSV, Parquet or Arrow file, which is never loaded whole."""
 
-import importlib.util
 import json
 import re
 from collections.abc import Collection, Iterator
@@ -37,15 +36,13 @@ def read_records(
 ) -> Iterator[tuple[Place, Record]]:
     """`wanted` names the fields that will be used, if that is known. A table may then leave out the others."""
     if kind in ("parquet", "arrow"):
-        # Only pandas has a type for nanoseconds. New runs do without it, so that they read alike on every machine.
-        keeps_nanoseconds = settings.reading < 3 and importlib.util.find_spec("pandas") is not None
-        for row, record in enumerate(_arrow_rows(path, kind, wanted, listener, keeps_nanoseconds), 1):
+        for row, record in enumerate(_arrow_rows(path, kind, wanted, listener), 1):
             yield Place(path, "row", row), record
         return
     if kind == "csv":
         values = spreadsheets.read_rows(path, settings.encoding, listener, wanted, RECORD_CHARACTERS)
     else:
-        values = _json_values(path, decode_file(path, settings.encoding, listener), must_close=settings.reading > 1)
+        values = _json_values(path, decode_file(path, settings.encoding, listener))
     for line, value in values:
         place = Place(path, "line", line)
         if not isinstance(value, dict):
@@ -54,7 +51,7 @@ def read_records(
         yield place, value
 
 
-def _json_values(path: Path, texts: Iterator[str], must_close: bool) -> Iterator[tuple[int, Any]]:
+def _json_values(path: Path, texts: Iterator[str]) -> Iterator[tuple[int, Any]]:
     """Each value with the line on which it starts.
 
     A line of JSON Lines is one msgspec call. msgspec cannot stream an array or indented objects, and refuses the NaN
@@ -68,7 +65,7 @@ def _json_values(path: Path, texts: Iterator[str], must_close: bool) -> Iterator
         line += buffer.count("\n", counted, position)
         counted = position
         if exhausted and position == len(buffer):
-            if arrays > 0 and must_close:
+            if arrays > 0:
                 raise UserError(f"{path} ends before its array does, so it was cut off. Fetch or write it again.")
             return
         if not arrays and (end := buffer.find("\n", position)) > 0:
@@ -97,9 +94,7 @@ def _json_values(path: Path, texts: Iterator[str], must_close: bool) -> Iterator
             yield line, value
 
 
-def _arrow_rows(
-    path: Path, kind: str, wanted: Collection[str], listener: Listener, keeps_nanoseconds: bool
-) -> Iterator[Record]:
+def _arrow_rows(path: Path, kind: str, wanted: Collection[str], listener: Listener) -> Iterator[Record]:
     try:
         import pyarrow
     except ImportError:
@@ -110,7 +105,7 @@ def _arrow_rows(
             for batch, share in (_parquet_batches if kind == "parquet" else _arrow_batches)(file, wanted):
                 listener.advance(more := int(share * size) - done)
                 done += more
-                table = batch if keeps_nanoseconds else _without_nanoseconds(batch)
+                table = _without_nanoseconds(batch)
                 for start in range(0, len(table), 256):
                     yield from table.slice(start, 256).to_pylist()
         listener.advance(size - done)
@@ -124,6 +119,7 @@ def _arrow_rows(
 
 
 def _without_nanoseconds(batch: Any) -> Any:
+    """Only pandas has a type for them, and a file must read alike on every machine."""
     import pyarrow
 
     kinds = map(_in_microseconds, batch.schema.types)

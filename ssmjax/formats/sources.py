@@ -13,10 +13,10 @@ from typing import Literal
 from ssmjax.errors import UserError, blaming
 from ssmjax.files import RUN_LOCK
 from ssmjax.formats import splits, text, token_files
-from ssmjax.formats.conversations import as_read_earlier, with_plain_roles
+from ssmjax.formats.conversations import with_plain_roles
 from ssmjax.formats.fields import Fields
 from ssmjax.formats.records import Place, Record, read_records
-from ssmjax.formats.streams import COMPRESSED_SUFFIXES, ZSTANDARD, Listener, read_blocks, reading
+from ssmjax.formats.streams import COMPRESSED_SUFFIXES, Listener, read_blocks, reading
 from ssmjax.reporting import Reporter
 from ssmjax.settings.schema import DataSettings
 
@@ -44,11 +44,6 @@ class Unreadable(NotData):
     """A file that is meant as data, so that skipping it would lose text."""
 
 
-def predates_checks(settings: DataSettings) -> bool:
-    """Whether these are the settings of a run that release 1 or 2 began. It must resume on whatever those took."""
-    return settings.reading < 3
-
-
 @dataclass(frozen=True)
 class Source:
     path: Path
@@ -65,8 +60,7 @@ class Source:
         self, settings: DataSettings, listener: Listener, wanted: Collection[str] = ()
     ) -> Iterator[tuple[Place, Record]]:
         found = read_records(self.path, self.kind, settings, listener, wanted)
-        adapt = as_read_earlier if predates_checks(settings) else with_plain_roles
-        return ((place, adapt(it)) for place, it in found)
+        return ((place, with_plain_roles(it)) for place, it in found)
 
     def is_running_text(self, settings: DataSettings) -> bool:
         """Whether it is one stretch of text or ids, and not a table of records."""
@@ -119,7 +113,7 @@ def find_files(
             try:
                 found.append(_recognise(path, settings))
             except NotData as error:
-                if path == base or (isinstance(error, Unreadable) and not predates_checks(settings)):
+                if path == base or (isinstance(error, Unreadable) and settings.strict):
                     raise
                 skipped[path] = str(error)
         if not found:
@@ -129,7 +123,7 @@ def find_files(
             first = next(iter(skipped.values()))
             reporter.warn(f"Skipped {len(skipped):,} of the files in {pattern}. The first: {first}")
         files.left_out |= {path: why.removeprefix(f"{path} is ").partition(". ")[0] for path, why in skipped.items()}
-        if len(found) > 1 and settings.keep_splits is not False and settings.reading > 1:
+        if len(found) > 1 and settings.keep_splits is not False:
             with blaming(base):
                 assigned = splits.assign({it.path.relative_to(base): it.kind for it in found}, settings.keep_splits)
             split_of = {it: assigned[it.path.relative_to(base)] for it in found}
@@ -203,10 +197,6 @@ def _walk(folder: Path) -> Iterator[Path]:
 def _recognise(path: Path, settings: DataSettings) -> Source:
     if not path.is_file():
         raise NotData(f"{path} is not a regular file, and data is read more than once. Save it to a file.")
-    if settings.reading == 1:
-        with reading(path), path.open("rb") as file:
-            if re.match(ZSTANDARD, file.read(4)):
-                raise NotData(f"{path} is compressed with Zstandard, which was not read when this run began.")
     head = next(read_blocks(path, Listener(), text.HEAD_BYTES), b"")
     if not head:
         raise NotData(f"{path} is empty. Name a file that holds data.")
@@ -222,7 +212,7 @@ def _kind(path: Path, head: bytes, settings: DataSettings) -> Kind:
         return "ids"
     if head.startswith(b"PAR1\x15"):
         return "parquet"
-    if re.match(_ARROW, head) and settings.reading > 1:
+    if re.match(_ARROW, head):
         return "arrow"
     if head.startswith(b"version https://git-lfs"):
         raise Unreadable(f"{path} is a Git LFS pointer. Fetch the real file with git lfs pull.")
@@ -233,7 +223,7 @@ def _kind(path: Path, head: bytes, settings: DataSettings) -> Kind:
     if start is None:
         from ssmjax.formats import nx  # slow to import, and text never needs it
 
-        is_shard = head[:4] in token_files.SHARD_BITS and settings.reading > 1
+        is_shard = head[:4] in token_files.SHARD_BITS
         if not compressed and (settings.token_bits or nx.looks_like_nx(head) or is_shard):
             return "ids"
         offset = next((at for at, byte in enumerate(head) if byte < 32 and byte not in b"\t\n\r"), 0)
@@ -244,9 +234,9 @@ def _kind(path: Path, head: bytes, settings: DataSettings) -> Kind:
         )
     if settings.format != "auto":
         return settings.format
-    name = re.escape(settings.field if settings.reading == 1 else Fields(settings.field).names[0])
+    name = re.escape(Fields(settings.field).names[0])
     if suffix in _JSON_SUFFIXES or re.match(rf'\s*\{{(.*,)?\s*"{name}"\s*:', start):
         return "json"
     # Excel's "Unicode text" is a TSV file that ends in .txt.
     has_header = re.match(rf"(?i)(?=.*\t)(.*\t)?\"?{name}\"?[\t\r\n]", start)
-    return "csv" if settings.reading > 1 and (suffix in _CSV_SUFFIXES or has_header) else "text"
+    return "csv" if suffix in _CSV_SUFFIXES or has_header else "text"

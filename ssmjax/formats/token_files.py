@@ -15,7 +15,7 @@ SHARD_BITS = {(20240520).to_bytes(4, "little"): 16, (20240801).to_bytes(4, "litt
 _SHARD_HEADER = 1024
 
 
-def read_ids(path: Path, token_bits: int | None, reading_version: int = 2) -> np.ndarray:
+def read_ids(path: Path, token_bits: int | None) -> np.ndarray:
     """The file's integers, memory-mapped where the format allows. Rows, if any, follow one another."""
     from ssmjax.formats import nx  # slow to import, and text never needs it
 
@@ -28,7 +28,7 @@ def read_ids(path: Path, token_bits: int | None, reading_version: int = 2) -> np
             return _read_numpy(path)
         if nx.looks_like_nx(head):
             return nx.read_dataset(path)
-    if head[:4] in SHARD_BITS and reading_version > 1:
+    if head[:4] in SHARD_BITS:
         return _read_shard(path, content, SHARD_BITS[head[:4]])
     bits = SUFFIX_BITS.get(path.suffix.lower()) or token_bits or _evident_bits(path, content)
     if bits is None:

@@ -41,9 +41,9 @@ class Decisions(DecisionFormat, ExampleObjective):
         return decision
 
     def feed(self, stage: StageSettings, model: LanguageModel, data: RunData, seed: list[int]) -> Feed:
-        feed = cast(ExampleFeed, ExampleObjective.feed(self.as_read_by(data.reading), stage, model, data, seed))
+        feed = cast(ExampleFeed, ExampleObjective.feed(self, stage, model, data, seed))
         cut = [len(it.context) for it in (*feed.examples.train, *feed.examples.validation) if it.shortened]
-        if cut and data.reading > 2:  # the runs of earlier releases go on as they began
+        if cut and data.strict:
             raise UserError(
                 f"{len(cut):,} of the decisions are longer than this model's context of {model.context_limit():,} "
                 f"tokens. Raise model.context, or drop their starts with --set objective.context_tokens={min(cut)}."

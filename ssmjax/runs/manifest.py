@@ -94,8 +94,10 @@ class Manifest:
         ]
         if found:  # the settings of the data may change only while the tokens do not
             before, after = self.settings["data"], new.settings["data"]
-            reading = [name for name in before if "paths" not in name and before[name] != after.get(name, before[name])]
-            found = [f"data.{name} was {before[name]} and is now {after[name]}" for name in reading] + found
+            named = [name for name in before if "paths" not in name and before[name] != after[name]]
+            if not named and self.release < new.release:
+                found[-1] += f", or release {self.release} read it by other rules"
+            found = [f"data.{name} was {before[name]} and is now {after[name]}" for name in named] + found
         if new.parents != self.parents:
             found.append("the weights given with --init-from changed")
         before, after = _binding(self.settings), _binding(new.settings)
@@ -118,7 +120,6 @@ def _binding(settings: dict[str, Any]) -> dict[str, str]:
     # An option that is left out has its default, so the options count as one value.
     values = {name: value for name, value in values.items() if not name.startswith("model.mixer_options.")}
     values["model.mixer_options"] = settings["model"].get("mixer_options", {})
-    values["data.reading"] = settings["data"]["reading"]  # no hash shows how records were read
     values["stages"] = [stage["name"] for stage in settings["stages"]]
     for stage in settings["stages"]:
         own = arrays.flatten(stage).items()

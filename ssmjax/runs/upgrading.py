@@ -20,12 +20,11 @@ _STACK = {"mixer_options": {}, "without_mlp": ["mamba2"]}
 # By the last release that had them, oldest first. A group is "data", "model NAME" or "objective NAME".
 _FORMER_DEFAULTS: dict[int, dict[str, dict[str, Any]]] = {
     1: {
-        "data": {"reading": 1},
         "model ssm": {**_STACK, "mixers": [], "context": 1024, "head_bias": True},
         "model gpt": {**_STACK, "mixers": ["attention"]},
     },
     2: {
-        "data": {"reading": 2, "split": "end", "separator": "", "keep_splits": True},
+        "data": {"strict": False, "split": "end", "separator": "", "keep_splits": True},
         "objective chat": {"context_tokens": 1024},
     },
 }
@@ -49,6 +48,7 @@ def description(stored: Mapping[str, Any]) -> dict[str, Any]:
 def settings(stored: dict[str, Any], release: int = 1) -> dict[str, Any]:
     """A run's or an export's settings. Those are stored in full, so one that is absent did not exist yet."""
     values = copy.deepcopy(stored)
+    _group(values, "data").pop("reading", None)  # the version of the rules for reading. Hashes show any difference
     for former in (groups for last, groups in _FORMER_DEFAULTS.items() if last >= release):
         for name, group in _groups(values):
             for setting, value in former.get(name, {}).items():

@@ -32,11 +32,9 @@ class DataSettings:
     add_tokens: tuple[str, ...] = ()
     encoding: str = "auto"
     token_bits: Count | None = None  # the width of ids in a headerless token file
-    reading: Count = 3  # the version of the rules for reading. A run keeps the one that it began with
+    strict: bool = True  # refuse data that is very likely a mistake, such as validation text that is trained on
 
     def __post_init__(self) -> None:
-        if self.reading > DataSettings.reading:
-            raise UserError(f"data.reading is {self.reading}, which needs a newer ssmjax. Upgrade, or leave it out.")
         if not all(it.strip() for it in self.add_tokens):
             raise UserError("data.add_tokens has an empty token. Remove it.")
 

@@ -163,9 +163,7 @@ def test_a_nanogpt_folder():
     for default in ("byte", "ascii"):
         with pytest.raises(UserError, match=r"train\.bin holds ids that are not the bytes.*--tokenizer.*ids:65"):
             load("set", tokenizer=default)
-    assert load("set", reading=2, split="end", separator="")[0].train.tolist() == list(
-        range(65)
-    )  # as a stored run has them
+    assert load("set", strict=False)[0].train.tolist() == list(range(65))
     np.array(list(b"bytes, stored wide"), "<u2").tofile("set/train.bin")
     np.array(list(b"more"), "<u2").tofile("set/val.bin")
     assert BYTE.decode(load("set")[0].train) == "bytes, stored wide"

@@ -126,4 +126,4 @@ def test_conversations_are_chosen_by_content(tmp_path):
     assert (len(spread.train), len(spread.validation)) == (180, 20)
     assert not set(spread.train) & set(spread.validation)
     assert end.validation == prompts[-20:] and end.digest != spread.digest
-    assert load(reading=2, split="end", separator="", encoding="cp1252").guessed_digest == end.digest
+    assert load(strict=False, split="end", separator="", encoding="cp1252").guessed_digest == end.digest

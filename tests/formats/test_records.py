@@ -140,17 +140,17 @@ def test_arrow(tmp_path, opener):
         list(texts(path, "arrow", "text"))
 
 
-@pytest.mark.parametrize(("reading", "joined"), [(2, "Sum upCats purr."), (3, "Sum up\nCats purr.")])
-def test_parts_get_a_line_each_except_in_an_earlier_run(tmp_path, reading, joined):
+def test_parts_get_a_line_each(tmp_path):
+    joined = "Sum up\nCats purr."
     parts = [{"type": "text", "text": it} for it in ("Sum up", "Cats purr.")]
     written = {"messages": [{"role": "user", "content": parts}]}
     (path := tmp_path / "chats.jsonl").write_text(json.dumps(written))
     source = Source(path, "json", 0)
-    [(_, record)] = source.records(DataSettings(reading=reading), Listener())
+    [(_, record)] = source.records(DataSettings(), Listener())
     assert record == written
     assert conversation(record) == [("user", joined)]
     for field in ("text", "messages"):
-        documents = source.documents(DataSettings(reading=reading, field=field), Listener())
+        documents = source.documents(DataSettings(field=field), Listener())
         assert list(map("".join, documents)) == [f"User: {joined}"]
 
 

@@ -87,3 +87,18 @@ def test_stored_markers_outlive_a_new_one_and_can_be_removed(tmp_path):
         assert differences([first, second, {"label": "new"}], added) == []
         http.request("DELETE", "/api/markers", json={"id": first["id"]})
         assert differences([second, {"label": "new"}], http.get("/api/progress").json()["markers"]) == []
+
+
+def test_stored_values_may_gain_keys_and_differ_only_by_rounding():
+    promised = [{"loss": 2.0}]
+    assert differences(promised, [{"loss": 2.00001, "new": 1}]) == []
+    for actual in ([{"loss": 2.001}], [{"loss": float("nan")}], [{"loss": None}], [{}], [], promised * 2):
+        assert differences(promised, actual)
+
+
+def test_sampling_takes_its_options(tmp_path):
+    trained = ssmjax.load(copy_run("finished", tmp_path))
+    greedy = trained.sample("the", temperature=0)
+    assert len(greedy) == 200
+    options = {"max_tokens": 5, "temperature": 2.0, "top_k": 1, "top_p": 0.9, "stop": ["!"], "seed": 1}
+    assert "".join(trained.stream("the", **options)) == trained.sample_many(["the"], **options)[0] == greedy[:5]

@@ -101,13 +101,10 @@ def test_a_change_that_the_user_names_is_refused_by_name(name, setting, value):
         ssmjax.resume(case["run"], settings={setting: value})
 
 
-@pytest.mark.parametrize(
-    ("name", "setting", "value"),
-    [("digit_keys", "data.reading", 2), ("ignored_decay", "optimizer.adam_weight_decay", 4)],
-)
-def test_so_is_one_to_a_run_of_release_1(name, setting, value, tmp_path):
-    with pytest.raises(UserError, match=f"{setting} was"):
-        ssmjax.resume(copy_run(name, tmp_path), data=data_of(name), settings={setting: value})
+def test_so_is_one_to_a_run_of_release_1(tmp_path):
+    run, data = copy_run("ignored_decay", tmp_path), data_of("ignored_decay")
+    with pytest.raises(UserError, match=r"optimizer\.adam_weight_decay was"):
+        ssmjax.resume(run, data=data, settings={"optimizer.adam_weight_decay": 4})
 
 
 def test_an_export_has_its_logits_and_the_settings_that_it_predates():
@@ -138,5 +135,6 @@ def test_every_default_that_has_changed_since_is_recorded():
     }
     for group, released in expected("defaults").items():
         today = {it.name: it.default for it in dataclasses.fields(kinds[group]) if it.name in released}
+        released.pop("reading", None)  # no longer a setting
         kept = today | upgrading._FORMER_DEFAULTS[2].get(group, {})
         assert differences(released, json.loads(json.dumps(kept)), group) == []

@@ -18,8 +18,7 @@ def assert_as_released(name, run):
 
 
 @pytest.mark.parametrize(
-    "name",
-    cases("gpt", "ssm", "ignored_decay", "plugin", "data_set", "digit_keys", slow=["adam", "two_rates", "decisions"]),
+    "name", cases("gpt", "ssm", "plugin", slow=["ignored_decay", "adam", "two_rates", "decisions"])
 )
 def test_a_half_finished_run_resumes(name, tmp_path, monkeypatch):
     """`ignored_decay` sets adam_weight_decay without adam_learning_rate. Release 1 ignored it, so that run must too."""
@@ -32,6 +31,22 @@ def test_a_half_finished_run_resumes(name, tmp_path, monkeypatch):
     assert_as_released(name, run)
     # Starting again would give the same losses, but not the same times.
     assert differences(before, list(ssmjax.read_metrics(run))[: len(before)]) == []
+
+
+@pytest.mark.parametrize("name", cases("data_set", "digit_keys", slow=[]))
+def test_a_run_whose_data_reads_differently_today_serves_for_all_but_resuming(name, tmp_path):
+    run, data = copy_run(name, tmp_path), data_of(name)
+    before = history(run)
+    with pytest.raises(ssmjax.UserError, match=r"release 1 read it by other rules.*--init-from"):
+        ssmjax.resume(run, data=data)
+    assert history(run) == before
+
+    assert 0 < ssmjax.evaluate(run, data=stored.TEXT)["loss"] < 10
+    ssmjax.export(run, format="safetensors", out=tmp_path / "export")
+    text = ssmjax.load(run).sample("the", temperature=0, max_tokens=4)
+    assert ssmjax.load(tmp_path / "export").sample("the", temperature=0, max_tokens=4) == text
+    recipe = write_recipe(tmp_path / "recipe.py", settings_of(name))
+    assert len(history(ssmjax.train(recipe, data=data, init_from=run, out=tmp_path / "on").run)) == 6
 
 
 @pytest.mark.parametrize("name", cases("ignored_decay", slow=["ssm"]))
