@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from typing import ClassVar, Literal, NamedTuple
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -16,6 +16,9 @@ from ssmjax.ops.scans import ScanName
 from ssmjax.ops.segments import Segments
 from ssmjax.settings.validation import Count
 
+if TYPE_CHECKING:
+    from ssmjax.models.mixers.base import Mixer
+
 
 class Activations(NamedTuple):
     """What a model computed. One that is not a stack counts as a single block."""
@@ -23,6 +26,7 @@ class Activations(NamedTuple):
     logits: Float[Array, "*batch time vocab"]
     outputs: list[Float[Array, "*batch time width"]]  # each block's, at every position
     states: list[State]  # each block's, after the last position
+    sown: list[dict[str, Any]]  # each block's: what its modules gave to `self.sow("intermediates", name, value)`
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -89,11 +93,33 @@ class LanguageModel(ABC):
     def activations(self, params: Params, tokens: Int[Array, "batch time"], state: State = None) -> Activations:
         """The logits, with each block's output at every position and its state after the last."""
         features, state = self.features(params, tokens, self.initial_state(len(tokens)) if state is None else state)
-        return Activations(self.logits(params, features), [features], [state])
+        return Activations(self.logits(params, features), [features], [state], [{}])
 
     def language_parts(self) -> tuple[str, ...]:
         """The parts that predicting the next token needs."""
         return tuple(self.plan())
+
+    def block_mixers(self) -> list[str]:
+        """The name of each block's mixer, as `model.mixers` gives it. A model without mixers has none."""
+        return []
+
+    def built_mixers(self) -> "list[Mixer]":
+        """Each block's mixer, with its options as fields."""
+        return []
+
+    def sparse_tables(self) -> tuple[str, ...]:
+        """The names of the weights of which `features` reads only the rows that `rows_read` gives."""
+        return ()
+
+    def rows_read(
+        self, tokens: Int[Array, "batch time"], state: State, resets: Bool[Array, "batch time"] | None
+    ) -> dict[str, Int[Array, "..."]]:
+        """For each of the `sparse_tables`, the rows that `features` reads. A `state` of None is a fresh one."""
+        return {}
+
+    def is_limited_by_context(self) -> bool:
+        """Whether the setting `model.context` is what limits the tokens that it can read."""
+        return False
 
     def scan_width(self) -> int | None:
         """The width of the scans that follow `scan`, if the model has any."""

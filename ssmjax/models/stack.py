@@ -20,7 +20,7 @@ from ssmjax.models.layers import dropout, rms_norm, scramble
 from ssmjax.models.mixers.base import Mixer, Stream
 from ssmjax.models.mixers.recurrent import Recurrent
 from ssmjax.models.mixers.registry import MIXERS, build_mixer, read_options
-from ssmjax.models.parameters import Parameter, Plan, constant, taps, zeros
+from ssmjax.models.parameters import Parameter, Plan, constant, taps, with_role, zeros
 from ssmjax.ops.matrix import recurrence
 from ssmjax.ops.matrix.recurrence import MatrixCall
 from ssmjax.ops.products import LowRank, activation_type, contract, keeping_bf16, product, scaled, stored, table_rows
@@ -33,6 +33,7 @@ Noise = Array | None  # two random uint32 words, or None for no dropout
 Layer = tuple[Part, State, Noise]  # what one block is given
 # Beside the parts, where the n-gram tables hold only some of their rows: the place of each row among those.
 NGRAM_PLACES = "places"
+_NGRAMS = "embedding.ngrams"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -74,6 +75,9 @@ class Stack(LanguageModel):
         names = self.mixer_names()
         return [names[n % len(names)] for n in range(self.depth)]
 
+    def built_mixers(self) -> list[Mixer]:
+        return [self._mixers[name] for name in self.block_mixers()]
+
     def has_mlp(self, mixer: str) -> bool:
         return _short_name(mixer) not in self.without_mlp
 
@@ -98,39 +102,47 @@ class Stack(LanguageModel):
         limits = [mixer.context_limit() for mixer in self._mixers.values()]
         return min(filter(None, [*limits, self.context if self.design.learned_positions else None]), default=None)
 
+    def is_limited_by_context(self) -> bool:
+        return self.context_limit() == self.context
+
     def plan(self) -> Plan:
         design, width, vocabulary = self.design, self.width, self.vocabulary_size
-        embedding = {"tokens": Parameter((vocabulary, width), design.embedding)}
+        embedding = {"tokens": Parameter((vocabulary, width), design.embedding, token_axis=0)}
         if design.learned_positions:
             embedding["positions"] = Parameter((self.context, width), design.embedding)
         if design.ngrams:
             embedding["ngrams"] = Parameter((design.ngrams * design.ngram_rows, width // design.ngrams), zeros)
-        head = self._norm_plan("norm")
+        head = {}
         if design.head:
-            head["weight"] = Parameter((width, vocabulary), design.head)
+            head["weight"] = Parameter((width, vocabulary), design.head, token_axis=1)
         if design.head_bias:
-            head["bias"] = Parameter((vocabulary,), zeros)
+            head["bias"] = Parameter((vocabulary,), zeros, token_axis=0)
         blocks = {f"block_{n}": self._block_plans[name] for n, name in enumerate(self.block_mixers())}
-        return {"embedding": embedding, **blocks, "head": head}
+        head = self._norm_plan("norm") | with_role("output", head)
+        return {"embedding": with_role("tables", embedding), **blocks, "head": head}
 
     @functools.cached_property
     def _block_plans(self) -> dict[str, Part]:
-        design, mlp = self.design, self._norm_plan("mlp_norm")
+        design = self.design
+        mlp: Part = {}
         if design.mlp_taps > 1:
             mlp["mlp_taps"] = taps(design.mlp_taps, self.width)
         if design.mlp_gate:
             mlp["gate"] = design.linear(self.width, design.mlp_width, False)
         mlp["up"] = design.linear(self.width, design.mlp_width, False)
         mlp["down"] = design.linear(design.mlp_width, self.width, True)
+        mlp = self._norm_plan("mlp_norm") | with_role("mlp", mlp)
         return {
-            name: self._norm_plan(f"{_label(it)}_norm") | it.plan() | (mlp if self.has_mlp(name) else {})
+            name: self._norm_plan(f"{_label(it)}_norm")
+            | with_role("mixer", it.plan())
+            | (mlp if self.has_mlp(name) else {})
             for name, it in self._mixers.items()
         }
 
     def _norm_plan(self, name: str) -> Part:
         weights = {"gain": Parameter((self.width,), constant(1))} if self.design.norm_gain else {}
         weights |= {"bias": Parameter((self.width,), zeros)} if self.design.norm_bias else {}
-        return {name: weights} if weights else {}
+        return {name: with_role("norms", weights)} if weights else {}
 
     def initial_state(self, batch_size: int) -> State:
         """Checkpoints store a carried state under these names."""
@@ -167,7 +179,7 @@ class Stack(LanguageModel):
     def activations(self, params: Params, tokens: Int[Array, "batch time"], state: State = None) -> Activations:
         state = self.initial_state(len(tokens)) if state is None else state
         features, state, outputs = self._read(params, tokens, state, self._segments(tokens, state), None, watch=True)
-        return Activations(self.logits(params, features), outputs, state["blocks"])
+        return Activations(self.logits(params, features), outputs, state["blocks"], [{} for _ in outputs])
 
     @jax.named_scope("logits")
     def logits(self, params: Params, features: Float[Array, "*rows width"]) -> Float[Array, "*rows vocab"]:
@@ -179,6 +191,13 @@ class Stack(LanguageModel):
         # For one row, XLA would keep the transposition, and read the table more slowly through it.
         logits = contract("rw,vw->rv", features.reshape(1, -1), table, self.precision)
         return logits.reshape(*features.shape[:-1], -1) + params["head"].get("bias", 0)
+
+    def sparse_tables(self) -> tuple[str, ...]:
+        # A subclass that computes its own features may read any row.
+        return (_NGRAMS,) if self.design.ngrams and type(self).features is Stack.features else ()
+
+    def rows_read(self, tokens: Array, state: State, resets: Array | None) -> dict[str, Array]:
+        return {name: self.ngram_indices(tokens, state, resets) for name in self.sparse_tables()}
 
     def ngram_indices(self, tokens: Array, state: State, resets: Array | None) -> Int[Array, "batch time ngrams"]:
         """The rows of the n-gram tables that `features` will read."""
