@@ -1,7 +1,9 @@
 """The four-stage DLM, small enough to train in about a minute on a laptop."""
 
+from ml_collections import ConfigDict
 
-def get_config() -> dict:
+
+def get_config() -> ConfigDict:
     def stage(name: str, steps: int, /, **optimizer: str | float) -> dict:
         return {
             "name": name,
@@ -14,13 +16,13 @@ def get_config() -> dict:
             "schedule": {"name": "wsd", "warmup_steps": 10, "decay_fraction": 0.6},
         }
 
-    return {
-        "model": {"name": "dlm", "width": 128, "rank": 64, "valve": "channel"},
-        "data": {"tokenizer": "byte"},
-        "stages": [
-            stage("manifold", 300, name="adam", learning_rate=0.01),
-            stage("base", 2000, name="muon", learning_rate=0.02, adam_learning_rate=0.01, weight_decay=0.02),
-            stage("latent", 600, name="muon", learning_rate=0.02, adam_learning_rate=0.01),
-            stage("adapter", 600, name="adam", learning_rate=0.003),
-        ],
-    }
+    config = ConfigDict()
+    config.model = {"name": "dlm", "width": 128, "rank": 64, "valve": "channel"}
+    config.data = {"tokenizer": "byte"}
+    config.stages = [
+        stage("manifold", 300, name="adam", learning_rate=0.01),
+        stage("base", 2000, name="muon", learning_rate=0.02, adam_learning_rate=0.01, weight_decay=0.02),
+        stage("latent", 600, name="muon", learning_rate=0.02, adam_learning_rate=0.01),
+        stage("adapter", 600, name="adam", learning_rate=0.003),
+    ]
+    return config

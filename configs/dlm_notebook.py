@@ -1,7 +1,9 @@
 """The DLM with the Elixir notebook's sizes and settings."""
 
+from ml_collections import ConfigDict
 
-def get_config() -> dict:
+
+def get_config() -> ConfigDict:
     def stage(name: str, steps: int, optimizer: str) -> dict:
         return {
             "name": name,
@@ -14,17 +16,17 @@ def get_config() -> dict:
             "optimizer": {"name": optimizer, "learning_rate": 3e-4},
         }
 
-    return {
-        # The notebook never states its rank or its valve. Imported weights bring their own.
-        "model": {"name": "dlm", "width": 512, "rank": 64, "valve": "scalar"},
-        "data": {"tokenizer": "ascii", "validation_fraction": 0.0},
-        "precision": "fp32",
-        "save": {"every_steps": 1000},
-        "evaluation": {"every_steps": 1000},
-        "stages": [
-            stage("manifold", 25_000, "adam"),
-            stage("base", 41_000, "muon"),
-            stage("latent", 16_000, "adam"),
-            stage("adapter", 14_000, "adam"),
-        ],
-    }
+    config = ConfigDict()
+    # The notebook never states its rank or its valve. Imported weights bring their own.
+    config.model = {"name": "dlm", "width": 512, "rank": 64, "valve": "scalar"}
+    config.data = {"tokenizer": "ascii", "validation_fraction": 0.0}
+    config.precision = "fp32"
+    config.save = {"every_steps": 1000}
+    config.evaluation = {"every_steps": 1000}
+    config.stages = [
+        stage("manifold", 25_000, "adam"),
+        stage("base", 41_000, "muon"),
+        stage("latent", 16_000, "adam"),
+        stage("adapter", 14_000, "adam"),
+    ]
+    return config

@@ -1,11 +1,19 @@
 """Mamba-2 at 0.45M parameters, for about a megabyte of text on a CPU."""
 
+from ml_collections import ConfigDict
 
-def get_config() -> dict:
+
+def get_config() -> ConfigDict:
     optimizer = {"name": "muon", "learning_rate": 0.01, "weight_decay": 0.1, "beta2": 0.99, "clip": 1.0}
     schedule = {"name": "wsd", "warmup_steps": 10, "decay_fraction": 0.9}
     size = {"steps": 650, "batch_size": 6, "seq_len": 256}
-    return {
-        "model": {"name": "stack", "depth": 4, "width": 128, "mixers": ["mamba2"], "mixer_options": {"state_size": 32}},
-        "stages": [{"name": "pretrain", **size, "optimizer": optimizer, "schedule": schedule}],
+    config = ConfigDict()
+    config.model = {
+        "name": "stack",
+        "depth": 4,
+        "width": 128,
+        "mixers": ["mamba2"],
+        "mixer_options": {"state_size": 32},
     }
+    config.stages = [{"name": "pretrain", **size, "optimizer": optimizer, "schedule": schedule}]
+    return config

@@ -8,9 +8,9 @@ import copy
 import dataclasses
 import json
 from collections.abc import Iterator, Mapping
+from pathlib import Path
 from typing import Any
 
-from ssmjax.settings import recipes
 from ssmjax.settings.schema import Settings
 from ssmjax.settings.validation import build
 
@@ -40,7 +40,7 @@ def description(stored: Mapping[str, Any]) -> dict[str, Any]:
         current["identity"] = ""
         _ignore_adam_weight_decay(_group(current, "settings"))
         if stored.get("built_in_recipe") is None:
-            released = json.loads((recipes.FOLDER / "release_1.json").read_bytes())
+            released = json.loads(Path(__file__).with_name("release_1_recipes.json").read_bytes())
             current["built_in_recipe"] = released.get(str(stored.get("recipe")))
     return current
 

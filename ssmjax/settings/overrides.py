@@ -26,7 +26,7 @@ class _NameInGroup(str):
 
 
 def is_group(value: Any) -> bool:
-    """A dictionary or a ConfigDict, which is no Mapping and is slow to import."""
+    """A dictionary or a ConfigDict, which is no Mapping."""
     return hasattr(value, "items") and not isinstance(value, type)
 
 

@@ -46,7 +46,7 @@ def read_recipe(recipe: Recipe) -> dict[str, Any]:
         get_config = getattr(plugins.run_recipe(path), "get_config", None)
         config, folder, source = get_config() if get_config else None, path.absolute().parent, str(path)
         if not overrides.is_group(config):
-            raise UserError(f"{path} is not a recipe. Give it a get_config() that returns a dictionary.")
+            raise UserError(f"{path} is not a recipe. Give it a get_config() that returns a ConfigDict or a dict.")
     # A recipe's own references are relative to the recipe.
     written = plugins.relocate(overrides.plain(config), lambda file: folder / file)
     plugins.trust(written)

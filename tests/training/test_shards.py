@@ -43,6 +43,6 @@ def test_joined_shards_are_read_as_whole_arrays_after_a_move(written, read):
 
 
 def test_a_host_that_wrote_somewhere_else_is_not_taken_for_zeros(written):
-    shutil.rmtree(written / "ocdbt.process_1")
+    shutil.rmtree(written.with_name("partial.1"))
     with pytest.raises(OSError, match=r"shards of block\.up are missing"):
         shards.join(written, share(0))
