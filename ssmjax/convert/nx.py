@@ -57,7 +57,7 @@ class NotebookParts:
 
 
 def read_parts(files: Mapping[str, Path]) -> NotebookParts:
-    """Read the file of each part, as float32. The manifold and the base must be among them."""
+    """Read the file of each part, as float32. The manifold must be among them."""
     params: dict[str, Arrays] = {}
     steps: dict[str, int] = {}
     shared: dict[str, int] = {}
@@ -66,14 +66,15 @@ def read_parts(files: Mapping[str, Path]) -> NotebookParts:
         with blaming(f"{files[part]} (given as the {part})"):
             term = nx.load(files[part])
             fields = term if isinstance(term, dict) and "params" in term else {"params": term}
-            params[part] = _read_part(part, fields["params"], shared, files["base"])
+            params[part] = _read_part(part, fields["params"], shared, files.get("base"))
         if (step := _step(fields.get("step"))) is not None:
             steps[part] = step
-        shared = dict(zip("DV", params["base"]["vw"].shape, strict=True))
+        if part == "base":
+            shared = dict(zip("DV", params["base"]["vw"].shape, strict=True))
     return NotebookParts({part: params[part] for part in _TENSORS if part in params}, _sizes(params), steps)
 
 
-def _read_part(part: str, slots: Any, shared: dict[str, int], base: Path) -> Arrays:
+def _read_part(part: str, slots: Any, shared: dict[str, int], base: Path | None) -> Arrays:
     # The manifold's layout says least, and an adapter fits it when V equals D. So it is tried last.
     for candidate in reversed(_TENSORS):
         try:
@@ -91,7 +92,7 @@ def _read_part(part: str, slots: Any, shared: dict[str, int], base: Path) -> Arr
     raise complaint
 
 
-def _name_slots(part: str, slots: Any, shared: dict[str, int], base: Path) -> Arrays:
+def _name_slots(part: str, slots: Any, shared: dict[str, int], base: Path | None) -> Arrays:
     """Name the tensors in a tuple after the part's layout, or say how they depart from it."""
     layout = _TENSORS[part]
     if not isinstance(slots, tuple) or len(slots) != len(layout) + _UNUSED_SLOTS.get(part, 0):
@@ -173,7 +174,9 @@ def _step(term: Any) -> int | None:
 
 def _sizes(params: dict[str, Arrays]) -> dict[str, int | str]:
     vocabulary_size, width = params["manifold"]["embeddings"].shape
-    sizes = {"vocabulary_size": vocabulary_size, "width": width, "rank": params["base"]["bu"].shape[1]}
+    sizes = {"vocabulary_size": vocabulary_size, "width": width}
+    if base := params.get("base"):
+        sizes["rank"] = base["bu"].shape[1]
     if latent := params.get("latent"):
         sizes["latent_rank"] = latent["bu"].shape[1]
         sizes["valve"] = "scalar" if latent["vw"].shape[1] == 1 else "channel"

@@ -91,3 +91,6 @@ def roll_out(model: DLM, params: Params, tokens: Int[Array, " time"], steps: int
 
     errors, copy_errors, beyond = jax.lax.scan(step, start, jnp.arange(1, steps + 1))[1]
     return Rollout(errors, copy_errors, truth.var(axis=0).mean(), beyond)
+
+
+Drafter = DraftingDLM

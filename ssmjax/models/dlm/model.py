@@ -1,8 +1,8 @@
 """The DLM over whole sequences, arranged so that no matrix product is inside a scan."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
-from typing import Literal
+from dataclasses import asdict, dataclass, replace
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
@@ -73,6 +73,11 @@ class DLM(LanguageModel):
 
     def language_parts(self) -> tuple[str, ...]:
         return ("manifold", "base")
+
+    def drafter(self) -> Any:
+        from ssmjax.models.dlm.foresight import DraftingDLM
+
+        return DraftingDLM(**asdict(self))
 
     def scan_width(self) -> int:
         return self.width
