@@ -10,7 +10,7 @@ Public functions take `[batch, time, ...]`. Scans, and the code around them, tak
 
 import hashlib
 import math
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -60,6 +60,13 @@ def merge(*trees: Mapping[str, Any]) -> dict[str, Any]:
         for name, value in tree.items():
             merged[name] = merge(merged.get(name, {}), value) if isinstance(value, Mapping) else value
     return merged
+
+
+def split(tree: Mapping[str, Any], names: Collection[str]) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The leaves that `names` cover, and the rest. A name is a part's, or a leaf's dotted one."""
+    names, flat = set(names), flatten(tree)
+    chosen = {name: leaf for name, leaf in flat.items() if name in names or name.partition(".")[0] in names}
+    return unflatten(chosen), unflatten({name: leaf for name, leaf in flat.items() if name not in chosen})
 
 
 def count(tree: Mapping[str, Any]) -> int:

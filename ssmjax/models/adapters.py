@@ -38,7 +38,7 @@ def adapter_plan(model: LanguageModel, parts: Collection[str], rank: int, weight
     """
     plan, found = {}, arrays.flatten(weights or {})
     for name, matrix in large_matrices(model).items():
-        if name.partition(".")[0] in parts:
+        if name in parts or name.partition(".")[0] in parts:
             rows, columns = found.get(name, matrix).shape
             is_table, inner = rows == model.vocabulary_size and not matrix.hidden_matrix, min(rank, rows, columns)
             plan[f"{name}.left"] = Parameter((rows, inner), zeros if is_table else normal(rows**-0.5))
@@ -69,6 +69,10 @@ def applied(model: LanguageModel, params: Params) -> Params:
                 LowRank(weight, left, right) if is_ours else weight + jnp.dot(left, right, precision="highest")
             )
     return params | arrays.unflatten(weights)
+
+
+def without_adapters(params: Params) -> Params:
+    return {part: weights for part, weights in params.items() if part != ADAPTERS}
 
 
 def merged(params: Params) -> Params:

@@ -34,6 +34,7 @@ class Objective(ABC):
     shortest_row: ClassVar[int] = 2
     follows_state: ClassVar[bool] = True  # whether it honours `context.state` and `batch["resets"]`
     reads_text: ClassVar[bool] = True  # whether its feed needs the run's data as running text
+    main_score: ClassVar[str] = "next_token"  # the held-out term by which its runs are compared
 
     @abstractmethod
     def __call__(self, model: LanguageModel, params: Params, batch: Batch, context: Context) -> tuple[Terms, State]:

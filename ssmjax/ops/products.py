@@ -1,45 +1,96 @@
 """Matrix products in either precision. They sum in float32, and a weight and its gradient are float32."""
 
 import functools
-from collections.abc import Callable
-from typing import Any, Literal, NamedTuple
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 ROUNDING_BACKENDS = ("gpu", "tpu")
+Precision = Literal["fp32", "bf16"]
 
 
-class LowRank(NamedTuple):
-    """The matrix `weight + left @ right`, which is never formed."""
+class Stored(ABC):
+    """A matrix that is not kept as one array, such as one with an adapter. A subclass is a pytree.
+
+    A `Weight` is one of these, or an array of float32 or bf16. The functions below read any of them.
+    """
+
+    @abstractmethod
+    def multiply(self, x: Array, precision: Precision, rounded: bool) -> Array: ...
+
+    @abstractmethod
+    def rows(self, indices: Array) -> Array: ...
+
+    @abstractmethod
+    def columns(self, start: int, stop: int) -> "Stored": ...
+
+    @abstractmethod
+    def plain(self) -> Array: ...
+
+    @property
+    @abstractmethod
+    def T(self) -> "Stored": ...
+
+
+Weight = Array | Stored
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class LowRank(Stored):
+    """The matrix `weight + left @ right`. Products take the factors in turn, so that it is never formed."""
 
     weight: Array
     left: Array
     right: Array
+
+    def multiply(self, x: Array, precision: Precision, rounded: bool) -> Array:
+        change = product(product(x, self.left, precision, rounded), self.right, precision, rounded)
+        return product(x, self.weight, precision, rounded) + change
+
+    def rows(self, indices: Array) -> Array:
+        return table_rows(self.weight, indices) + product(table_rows(self.left, indices), self.right)
+
+    def columns(self, start: int, stop: int) -> "LowRank":
+        return LowRank(self.weight[:, start:stop], self.left, self.right[:, start:stop])
+
+    def plain(self) -> Array:
+        return plain(self.weight) + jnp.dot(self.left, self.right, precision="highest")
 
     @property
     def T(self) -> "LowRank":
         return LowRank(self.weight.T, self.right.T, self.left.T)
 
 
-def table_rows(table: Array | LowRank, indices: Array) -> Array:
-    """In float32, however the table is held."""
-    if isinstance(table, LowRank):
-        return table_rows(table.weight, indices) + product(table_rows(table.left, indices), table.right)
-    return jnp.asarray(table)[indices].astype(jnp.float32)
+def plain(weights: Any) -> Any:
+    """A weight, or dictionaries of them, as float32 arrays: for code that does its own arithmetic."""
+    if isinstance(weights, Mapping):
+        return {name: plain(weight) for name, weight in weights.items()}
+    if isinstance(weights, Stored):
+        return weights.plain()
+    return weights.astype(jnp.float32) if weights.dtype == jnp.bfloat16 else weights
+
+
+def columns(weight: Weight, start: int, stop: int) -> Weight:
+    return weight.columns(start, stop) if isinstance(weight, Stored) else weight[:, start:stop]
+
+
+def table_rows(table: Weight, indices: Array) -> Array:
+    """In float32, however the table is stored."""
+    return table.rows(indices) if isinstance(table, Stored) else jnp.asarray(table)[indices].astype(jnp.float32)
 
 
 def product(
-    x: Float[Array, "*rows inner"],
-    weight: Float[Array, "inner outer"] | LowRank,
-    precision: Literal["fp32", "bf16"] = "fp32",
-    rounded: bool = False,
+    x: Float[Array, "*rows inner"], weight: Weight, precision: Precision = "fp32", rounded: bool = False
 ) -> Float[Array, "*rows outer"]:
     """The result is float32, unless it is `rounded` to the `activation_type`."""
-    if isinstance(weight, LowRank):
-        change = product(product(x, weight.left, precision, rounded), weight.right, precision, rounded)
-        return product(x, weight.weight, precision, rounded) + change
+    if isinstance(weight, Stored):
+        return weight.multiply(x, precision, rounded)
     # With one axis of rows, a CPU takes the weight's gradient without transposing anything. But merging
     # axes would undo the batch's split across several devices.
     rows = x.reshape(-1, x.shape[-1]) if jax.device_count() == 1 else x

@@ -1,7 +1,7 @@
 """A stage made ready to run: its objective, trainable parts, inputs and state."""
 
+import copy
 import dataclasses
-import fnmatch
 import functools
 import zlib
 from typing import Any, cast
@@ -9,13 +9,14 @@ from typing import Any, cast
 import jax
 import numpy as np
 
+from ssmjax import arrays
 from ssmjax.arrays import Batch, Params
 from ssmjax.data.feeds import Layout
 from ssmjax.data.run_data import RunData
-from ssmjax.errors import UserError, unknown
-from ssmjax.hardware.hosts import own_copies
+from ssmjax.errors import UserError
+from ssmjax.hardware.hosts import own_copies, to_host
 from ssmjax.hardware.mesh import Placement, place
-from ssmjax.models.adapters import ADAPTERS, adapter_plan, in_bf16
+from ssmjax.models.adapters import ADAPTERS, adapter_plan, applied, in_bf16, merged
 from ssmjax.models.contract import LanguageModel
 from ssmjax.models.parameters import draw
 from ssmjax.models.ssm import SSM
@@ -25,30 +26,14 @@ from ssmjax.objectives.registry import build_objective
 from ssmjax.settings.schema import OptimizerSettings, Settings, StageSettings
 from ssmjax.training.optimizers import Rates, build_optimizer, initial_state, is_decoupled, peak_rate, without_rates
 from ssmjax.training.schedules import decay_factor, in_steps, learning_rate_factor
+from ssmjax.training.selection import parts_of, select
 from ssmjax.training.sparse import on_used_rows
 from ssmjax.training.step import RepeatedInput, Step, StepInput, TrainState, build_step, repeat
 
 
 def trainable_parts(settings: StageSettings, model: LanguageModel, objective: Objective) -> tuple[str, ...]:
-    if not isinstance(model, objective.model_kind):
-        raise UserError(
-            f"The objective {settings.objective['name']} is for a {objective.model_kind.__name__} model. "
-            f"Give stage {settings.name} another, such as next_token."
-        )
-    used = objective.parts(model)
-    train, freeze = (_matching(patterns, list(model.plan())) for patterns in (settings.train, settings.freeze))
-    if unused := [name for name in train if name not in used]:
-        raise UserError(f"Stage {settings.name} cannot train {unused[0]}: its objective uses only {', '.join(used)}.")
-    trainable = tuple(name for name in train or used if name not in freeze)
-    if not trainable:
-        raise UserError(f"Stage {settings.name} has every part frozen. Free one, or leave it out with --stage.")
-    return trainable
-
-
-def _matching(patterns: tuple[str, ...], parts: list[str]) -> list[str]:
-    if unmatched := [pattern for pattern in patterns if not fnmatch.filter(parts, pattern)]:
-        raise unknown("part", unmatched[0], parts)
-    return list(dict.fromkeys(name for pattern in patterns for name in fnmatch.filter(parts, pattern)))
+    """The parts in which a stage trains something, or puts adapters."""
+    return parts_of(select(settings, model, objective)[0])
 
 
 # JAX compiles again for each new function, so runs that differ only in their rates, seed or steps share this one.
@@ -73,11 +58,13 @@ class Stage:
         self.objective = objective = build_objective(settings)
         written_out = {"name": str(settings.objective["name"]), **dataclasses.asdict(objective)}
         self.settings = dataclasses.replace(settings, objective=written_out, optimizer=settings.optimizer.written_out())
-        self.trainable, self.parts = trainable_parts(settings, model, objective), objective.parts(model)
+        self.trainable, self.frozen = select(settings, model, objective)
+        self.parts = objective.parts(model)
         self.plan, self._adapted, rank = model.plan(), self.trainable, settings.adapter_rank
         if rank:
             self.plan = self.plan | {ADAPTERS: adapter_plan(model, self.trainable, rank)}
-            self.trainable, self.parts = (ADAPTERS,), (*self.parts, ADAPTERS)
+            self.trainable, self.frozen, self.parts = (ADAPTERS,), self.parts, (*self.parts, ADAPTERS)
+        self.trained_parts = parts_of(self.trainable)
         by_default = model.precision if rank else "fp32"
         self.holds_bf16 = (by_default if run.frozen_precision == "auto" else run.frozen_precision) == "bf16"
         if (settings.carry_state or settings.reset_at_documents) and not objective.follows_state:
@@ -96,7 +83,19 @@ class Stage:
         self.micro_batch = settings.batch_size  # lowered where that does not fit the device
         self.learning_rate = peak_rate(settings.optimizer)
         self._expand = self.feed.expand_on_device() if run.steps_per_call > 1 else None
-        self._resident = None
+        self._resident: list[Any] = []  # the training tokens while they are on the devices, shared with its copies
+
+    def with_settings(self, settings: StageSettings) -> "Stage":
+        """With other steps or another schedule. It shares this stage's feed, and can take over its compiled step."""
+        return self._with(settings=settings)
+
+    def with_micro_batch(self, size: int, rematerialize: bool) -> "Stage":
+        return self._with(micro_batch=size, model=dataclasses.replace(self.model, rematerialize=rematerialize))
+
+    def _with(self, **changes: Any) -> "Stage":
+        changed = copy.copy(self)
+        vars(changed).update(changes)
+        return changed
 
     @property
     def layout(self) -> Layout:
@@ -104,9 +103,11 @@ class Stage:
         return Layout(pieces, self.micro_batch, self.placement.device_count, jax.process_count(), jax.process_index())
 
     def stored_once(self, weights: Params) -> tuple[str, ...]:
-        """The parts of `weights` that its checkpoints share. Without adapters or bf16, each holds them all."""
-        is_light = self.settings.adapter_rank or self.holds_bf16
-        return tuple(name for name in weights if name not in self.trainable) if is_light else ()
+        """The names of the `weights` that its checkpoints share. Without adapters or bf16, each holds them all."""
+        if not (self.settings.adapter_rank or self.holds_bf16):
+            return ()
+        unread = [part for part in weights if part not in self.parts]
+        return (*(name for name in self.frozen if name.partition(".")[0] in weights), *unread)
 
     def lr_factor(self, step: int) -> float:
         return learning_rate_factor(self.settings.schedule, step, self.settings.steps)
@@ -123,10 +124,11 @@ class Stage:
         if self._steps_per_call == 1:
             return each[0]._replace(batch=self.placement.join_rows(batches[0], self.placement.by_rows))
         steps = jax.tree.map(lambda *x: np.stack(x), *each, *each[-1:] * (self._steps_per_call - len(each)))
-        if self._resident is None and self.feed.resident is not None:
-            self._resident = place(self.feed.resident, self.placement.everywhere)
+        if not self._resident:
+            tokens = self.feed.resident
+            self._resident.append(None if tokens is None else place(tokens, self.placement.everywhere))
         batch = self.placement.join_rows(steps.batch, self.placement.by_rows_of_steps)
-        return RepeatedInput(steps._replace(batch=batch), np.int32(len(each)), self._resident)
+        return RepeatedInput(steps._replace(batch=batch), np.int32(len(each)), self._resident[0])
 
     def _input(self, batch: Batch, step: int) -> StepInput:
         keys = np.random.SeedSequence([*self._entropy, 1, step]).generate_state(2 * self.layout.pieces)
@@ -135,11 +137,28 @@ class Stage:
 
     def close(self) -> None:
         """Take its data off the devices."""
-        self._resident = None
+        self._resident.clear()
+
+    def enter(self, weights: Params) -> Params:
+        """What it starts from, given what the stage before it left: that one's adapters are merged in."""
+        return self.complete(merged(weights))
+
+    @staticmethod
+    def params(state: TrainState, frozen: Params) -> Params:
+        """All that it holds on the devices, as `trace`, `score` and `for_decoding` take it."""
+        return arrays.merge(frozen, state.params)
+
+    def merged(self, weights: Params, params: Params) -> Params:
+        """Plain host weights, as any model takes them: the checkpoint's `weights`, with what `params` has learned."""
+        return merged(arrays.merge(weights, to_host(arrays.split(params, self.trainable)[0])))
+
+    def for_decoding(self, params: Params) -> Params:
+        """The language parts of the weights on the devices, as the model takes them."""
+        return applied(self.model, arrays.split(params, (*self.model.language_parts(), ADAPTERS))[0])
 
     def complete(self, weights: Params) -> Params:
         """`weights`, plus fresh ones for whatever this stage needs and they lack."""
-        needed = {name: self.plan[name] for name in self.parts if name in self.trainable or name not in weights}
+        needed = {name: self.plan[name] for name in self.parts if name in self.trained_parts or name not in weights}
         if rank := self.settings.adapter_rank:
             needed[ADAPTERS] = adapter_plan(self.model, self._adapted, rank, weights)
         return draw(needed, self._seed, weights)
@@ -155,7 +174,10 @@ class Stage:
         rows: Any = self.placement.by_rows if self._steps_per_call == 1 else self.placement.by_rows_of_steps
         given: Any = StepInput(rows, everywhere, everywhere)
         given = given if self._steps_per_call == 1 else RepeatedInput(given, everywhere, everywhere)
-        optimizer, trains_tables = without_rates(self.settings.optimizer), "embedding" in self.trainable
+        optimizer, trains_tables = (
+            without_rates(self.settings.optimizer),
+            "ngrams" in shapes[0].params.get("embedding", ()),
+        )
         step = _step_function(self.model, self.objective, optimizer, self._expand, trains_tables)
         step = jax.jit(step, in_shardings=(state, frozen, given), out_shardings=(state, everywhere), donate_argnums=0)
         with self.placement.splitting_rows():
@@ -174,11 +196,11 @@ class Stage:
         return place((state, frozen), self._shardings(state, frozen))
 
     def _arguments(self, weights: Params) -> tuple[TrainState, Params]:
-        params, carried = {name: weights[name] for name in self.trainable}, None
+        params, carried = arrays.split(weights, self.trainable)[0], None
         if self.settings.carry_state:
             fresh = self.model.initial_state(self.micro_batch)
             carried = jax.tree.map(lambda x: np.broadcast_to(x, (self.layout.pieces, *x.shape)), fresh)
-        frozen = {name: weights[name] for name in self.parts if name not in self.trainable}
+        frozen = arrays.split(weights, self.frozen)[0]
         return TrainState(params, initial_state(self.settings.optimizer, self.model, params, False), carried), frozen
 
     def _shardings(self, state: TrainState, frozen: Params) -> tuple[TrainState, Params]:
@@ -188,9 +210,9 @@ class Stage:
     @staticmethod
     def to_host(state: TrainState) -> tuple[Params, dict[str, np.ndarray]]:
         """This process's share of the trainable weights and of the rest of the state. Orbax stores no empty array."""
-        copy = own_copies(state)
-        rest = jax.tree.leaves_with_path({"optimizer": copy.optimizer, "carried": copy.carried})
-        return copy.params, {_name(path): leaf for path, leaf in rest if leaf.size}
+        own = own_copies(state)
+        rest = jax.tree.leaves_with_path({"optimizer": own.optimizer, "carried": own.carried})
+        return own.params, {_name(path): leaf for path, leaf in rest if leaf.size}
 
 
 def _name(path: Any) -> str:

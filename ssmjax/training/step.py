@@ -10,7 +10,7 @@ import optax
 from jax.typing import ArrayLike
 from jaxtyping import Array
 
-from ssmjax.arrays import Batch, Params, State
+from ssmjax.arrays import Batch, Params, State, merge
 from ssmjax.models.adapters import applied
 from ssmjax.models.contract import LanguageModel
 from ssmjax.objectives.contract import Context, Objective, Terms
@@ -19,7 +19,7 @@ from ssmjax.training.optimizers import Rates
 
 
 class TrainState(NamedTuple):
-    params: Params  # the trainable parts alone
+    params: Params  # the trainable weights alone
     optimizer: Any
     carried: State  # the model's state for each micro-batch, or None if every window starts afresh
 
@@ -52,7 +52,7 @@ def build_step(
     def step(state: TrainState, frozen: Params, inputs: StepInput) -> tuple[TrainState, dict[str, Array]]:
         def loss(params: Params, batch: Batch, key: Array, carried: State) -> tuple[Array, tuple[Terms, State]]:
             context = Context(jax.random.wrap_key_data(key, impl="threefry2x32"), carried, training=True)
-            terms, onward = objective(model, applied(model, frozen | params), batch, context)
+            terms, onward = objective(model, applied(model, merge(frozen, params)), batch, context)
             reported = {name: term for name, term in terms.items() if not name.startswith("_")}
             return terms["loss"].value, (reported, None if carried is None else onward)
 
