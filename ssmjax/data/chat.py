@@ -1,23 +1,20 @@
 """Conversations as token ids, in the model's own chat format."""
 
-import re
 import sys
 from collections.abc import Sequence
 from datetime import datetime
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 
+from ssmjax.data.chat_format import NO_FORMAT as NO_FORMAT
+from ssmjax.data.chat_format import PLACEHOLDER, TRAINING_DATE, ChatFormat, Tools, chat_format
 from ssmjax.data.tokenizers import Tokenizer
 from ssmjax.data.tokenizers.extending import with_tokens
-from ssmjax.data.tokenizers.subword import END_OF_TEXT, SubwordTokenizer
+from ssmjax.data.tokenizers.subword import END_OF_TEXT
 from ssmjax.data.tokenizers.template import ChatTemplate
 from ssmjax.errors import UserError
-from ssmjax.formats.conversations import Message, conversation
-from ssmjax.formats.text import normalise
-
-ROLES = ("system", "user", "assistant", "tool")
-NO_FORMAT = "This model continues text and has no chat format."
+from ssmjax.formats.conversations import ROLES, Message, conversation
 
 _OUR_TEMPLATE = (
     "{% for message in messages %}"
@@ -27,8 +24,6 @@ _OUR_TEMPLATE = (
     "{% endfor %}"
     "{% if add_generation_prompt %}{{ '<|assistant|>' }}{% endif %}"
 )
-_BREAK = "\ufdd0"  # Unicode keeps it for a program's own use, so no text has it
-_TRAINING_DATE = datetime(2025, 1, 1)  # for templates that tell the date: a resumed run must see the same tokens
 _TOKENS_THAT_MAY_JOIN = 4  # at a prompt's end, with the start of the reply
 
 
@@ -57,9 +52,18 @@ def read_messages(given: Any) -> list[Message]:
     return messages
 
 
-def prompt_ids(tokenizer: Tokenizer, messages: Sequence[Message], limit: int | None = None) -> np.ndarray:
-    """What the model reads before it writes its next reply. `limit` is its context."""
-    ids = _encode(tokenizer, messages, True, datetime.now())
+def prompt_ids(
+    tokenizer: Tokenizer, messages: Sequence[Message], limit: int | None = None, *, tools: Tools = None
+) -> np.ndarray:
+    """What the model reads before it replies, or before it goes on with a last message that is its own.
+
+    `limit` is its context.
+    """
+    form = chat_format(tokenizer)
+    if messages[-1].role == "assistant":
+        ids = form.encode(_continued(form, messages, tools))
+    else:
+        ids = form.encode(form.text(messages, tools, True, datetime.now()))
     if limit and len(ids) >= limit:
         raise TooLong(
             f"This model's context is {limit:,} tokens, and the conversation fills it with {len(ids):,}. "
@@ -76,10 +80,10 @@ def ids_and_replies(
     Replies are not looked for beyond the first that starts after `most` tokens.
     """
     messages = [it if it.role in ROLES else it._replace(role="tool") for it in messages]
-    ids = np.array(_encode(tokenizer, messages, False, _TRAINING_DATE), np.int32)
+    ids = np.array(_encode(tokenizer, messages, False, TRAINING_DATE), np.int32)
     is_reply, ends = np.zeros(len(ids), bool), np.flatnonzero(np.isin(ids, tokenizer.endings))
     for number in (n for n, it in enumerate(messages) if n and it.role == "assistant"):
-        prompt = _encode(tokenizer, messages[:number], True, _TRAINING_DATE)
+        prompt = _encode(tokenizer, messages[:number], True, TRAINING_DATE)
         start = int(np.cumprod(ids[: len(prompt)] == prompt[: len(ids)]).sum())
         if start < len(prompt) - _TOKENS_THAT_MAY_JOIN:
             # Mistral's template moves the system text to the last turn.
@@ -102,20 +106,17 @@ def ids_and_replies(
 
 
 def _encode(tokenizer: Tokenizer, messages: Sequence[Message], asks_for_reply: bool, now: datetime) -> list[int]:
-    """Only the template can write a special token. Where a message spells one, that spelling is broken until then."""
-    if not (template := tokenizer.chat_template):
-        raise UserError(f"{NO_FORMAT} Use `ssmjax sample`, or teach it with `ssmjax train chat --init-from RUN`.")
-    tokenizer = cast(SubwordTokenizer, tokenizer)
-    special = "|".join(map(re.escape, sorted(tokenizer.special_spellings, key=len, reverse=True))) or "(?!)"
-    texts = (
-        re.sub(f"(?s)(?={special})(.)", rf"\1{_BREAK}", normalise(it.content).replace(_BREAK, "")) for it in messages
-    )
-    text = template.render(list(map(Message, (it.role for it in messages), texts)), asks_for_reply, now)
-    if _BREAK not in text:
-        return tokenizer.encode_each([text], reads_specials=True)[0]
-    pieces, ids = re.split(f"({special})", text), []  # the odd ones are the template's special tokens
-    for marker, piece in zip(["", *pieces[1::2]], pieces[::2], strict=True):
-        # Together with its marker where possible, since some tokenizers add a space at the start of a text.
-        together, apart = (marker, piece.replace(_BREAK, "")) if _BREAK in piece else (marker + piece, "")
-        ids += tokenizer.encode_each([together], reads_specials=True)[0] + tokenizer.encode_each([apart])[0]
-    return ids
+    form = chat_format(tokenizer)
+    return form.encode(form.text(messages, None, asks_for_reply, now))
+
+
+def _continued(form: ChatFormat, messages: Sequence[Message], tools: Tools) -> str:
+    """The conversation up to the last character of its last message."""
+    last = messages[-1]
+    if last.tool_calls:
+        raise UserError("The last message is a tool call. Add its result, as a message with the role tool.")
+    marked = last._replace(content=f"{last.content}{PLACEHOLDER} ")
+    text, found, rest = form.text([*messages[:-1], marked], tools, False, datetime.now()).rpartition(PLACEHOLDER)
+    if not found:
+        raise UserError("This model's chat template cannot continue a reply. End with a message of the user.")
+    return text if rest.startswith(" ") else text.rstrip()  # a template that trims would have trimmed this too

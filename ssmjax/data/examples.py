@@ -85,7 +85,8 @@ def _rank(record: dict[str, Any]) -> float:
     """Copies count as such whatever their serial numbers, and conversations whatever their layout."""
     content: Any = {name: it for name, it in record.items() if not _SERIAL_NUMBER.fullmatch(name)} or record
     with suppress(UserError):  # a plug-in may mean something else by `messages`
-        content = conversation(record) or content
+        if messages := conversation(record):
+            content = [(message.role, message.content) for message in messages]
     return holdout.rank(json.dumps(content, sort_keys=True, default=str))
 
 

@@ -1,7 +1,8 @@
-"""Lists and objects that a CSV file holds as text."""
+"""The cells of a table: lists and objects that are held as text, and numbers and lists that are meant as text."""
 
 import ast
 import json
+import math
 import re
 from contextlib import suppress
 from typing import Any
@@ -16,6 +17,21 @@ def as_written(cell: Any) -> Any:
             with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
                 return parse(cell)
     return cell
+
+
+def as_text(cell: Any) -> str:
+    """A number, a list or an object is written as its JSON. A null is empty, as is NaN, which is pandas's null."""
+    if cell is None or (isinstance(cell, float) and math.isnan(cell)):
+        return ""
+    if isinstance(cell, int | float | list | tuple | dict):
+        return json.dumps(cell, ensure_ascii=False, default=str)
+    return str(cell)
+
+
+def in_lower_case(record: dict[str, Any]) -> dict[str, Any]:
+    """For finding columns whatever their case. Of two that differ only in that, the one in lower case is kept."""
+    others = {str(name).strip().lower(): cell for name, cell in record.items()}
+    return others | {name: cell for name, cell in record.items() if name in others and cell is not None}
 
 
 def _python_value(cell: str) -> Any:

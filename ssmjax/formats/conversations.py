@@ -1,20 +1,43 @@
-"""Conversations, from the three layouts in which instruction data is published."""
+"""Conversations, from the layouts in which instruction data is published."""
 
+import json
+import re
 import string
 import unicodedata
 from typing import Any, NamedTuple
 
 from ssmjax.errors import UserError
-from ssmjax.formats.cells import as_written
+from ssmjax.formats.cells import as_text, as_written, in_lower_case
 
 TURN_LISTS = ("messages", "conversations", "conversation")
-_ROLES = {"human": "user", "prompter": "user", "gpt": "assistant", "chatgpt": "assistant", "bot": "assistant"}
-_ROLES |= {"model": "assistant", "bing": "assistant", "bard": "assistant", "developer": "system"}
+ROLES = ("system", "user", "assistant", "tool")
+
+_SPELLINGS = {
+    "system": ("developer",),
+    "user": ("human", "prompter"),
+    "assistant": ("gpt", "chatgpt", "bot", "model", "bing", "bard", "ai"),
+    "tool": ("observation", "function", "ipython", "function_response", "tool_response", "tool_result"),
+    "function_call": ("tool_call",),  # the assistant's turn, whose text is the JSON of its calls
+}
+_ROLE_OF = {spelling: role for role, spellings in _SPELLINGS.items() for spelling in spellings}
+_REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning")
+_LEADING_THOUGHT = re.compile(r"(?s)\s*<think>(.*?)</think>\s*")
+
+
+class ToolCall(NamedTuple):
+    name: str
+    arguments: dict[str, Any] | str  # an object or its JSON, as it was given
+    id: str | None = None
 
 
 class Message(NamedTuple):
-    role: str  # "system", "user" or "assistant", or the data's own word for any other
+    role: str  # one of ROLES, or the data's own word for any other
     content: str
+    reasoning: str | None = None
+    tool_calls: tuple[ToolCall, ...] = ()
+    tool_call_id: str | None = None
+    name: str | None = None
+    is_learned: bool = True  # False for a reply that is only context
 
 
 class EarlierRecord(dict[str, Any]):
@@ -22,18 +45,23 @@ class EarlierRecord(dict[str, Any]):
 
 
 def conversation(record: dict[str, Any]) -> list[Message] | None:
-    """Of a `messages`, ShareGPT or Alpaca record. None for any other."""
-    system = [Message("system", record["system"])] if isinstance(record.get("system"), str) and record["system"] else []
-    for name in TURN_LISTS:
-        if isinstance(turns := as_written(record.get(name)), list):
-            between_parts = "" if isinstance(record, EarlierRecord) else "\n"
-            return system + [_message(turn, name, between_parts) for turn in turns]
-    instruction, reply = record.get("instruction"), record.get("output", record.get("response"))
-    if not (isinstance(instruction, str) and isinstance(reply, str)):
-        return None
-    given = record.get("input", record.get("context"))
-    prompt = f"{instruction}\n\n{given}" if isinstance(given, str) and given.strip() else instruction
-    return [*system, Message("user", prompt), Message("assistant", reply)]
+    """Of a `messages`, ShareGPT, Alpaca or prompt-completion record. None for any other."""
+    fields = in_lower_case(record)
+    for layout in (_listed_turns, _instruction, _prompt_and_completion):
+        if (messages := layout(fields)) is not None:
+            system = as_text(_first(fields, "system", "system_prompt"))
+            has_its_own = bool(messages) and messages[0].role == "system"
+            return [Message("system", system), *messages] if system and not has_its_own else messages
+    return None
+
+
+def offered_tools(record: dict[str, Any]) -> list[dict[str, Any]] | None:
+    """The record's `tools`, each in OpenAI's form. They may be given as JSON text, or as bare functions."""
+    tools = as_written(_first(in_lower_case(record), "tools", "functions") or [])
+    tools = [as_written(tool) for tool in (tools if isinstance(tools, list) else [tools])]
+    if not all(isinstance(tool, dict) for tool in tools):
+        raise UserError('tools must be a list such as [{"type": "function", "function": {"name": "..."}}].')
+    return [_in_openai_form(tool) for tool in tools] or None
 
 
 def as_read_earlier(record: dict[str, Any]) -> dict[str, Any]:
@@ -53,18 +81,138 @@ def with_plain_roles(record: dict[str, Any]) -> dict[str, Any]:
 
 
 def transcript(messages: list[Message]) -> str:
-    return "\n\n".join(f"{role.capitalize()}: {content}" for role, content in messages)
+    """As plain text, for a model that is not taught to chat."""
+    turns = []
+    for message in messages:
+        calls = [f"{call.name} {as_text(call.arguments)}" for call in message.tool_calls]
+        parts = filter(None, [message.reasoning, message.content, *calls])
+        turns.append(f"{message.role.capitalize()}: " + "\n".join(parts))
+    return "\n\n".join(turns)
 
 
-def _message(turn: Any, name: str, between_parts: str) -> Message:
-    turn = turn if isinstance(turn, dict) else {}
-    role, content = turn.get("role", turn.get("from")), turn.get("content", turn.get("value"))
-    if isinstance(content, list) and all(isinstance(it, dict) and isinstance(it.get("text"), str) for it in content):
-        content = between_parts.join(part["text"] for part in content)
-    if content is None and turn.get("tool_calls"):
-        content = ""
-    if not (isinstance(role, str) and isinstance(content, str)):
+def _first(fields: dict[str, Any], *names: str) -> Any:
+    """Tables fill an absent field with a null or an empty text, so those give way to the next name."""
+    values = [fields[name] for name in names if fields.get(name) is not None]
+    return next((value for value in values if value != ""), "" if values else None)
+
+
+def _listed_turns(fields: dict[str, Any]) -> list[Message] | None:
+    for name in TURN_LISTS:
+        if isinstance(turns := as_written(fields.get(name)), list):
+            return [_message(turn, name) for turn in turns]
+    return None
+
+
+def _instruction(fields: dict[str, Any]) -> list[Message] | None:
+    instruction = _first(fields, "instruction")
+    reply = _first(fields, "output", "response")
+    if instruction is None or reply is None:
+        return None
+    given = dict.fromkeys(as_text(fields.get(name)) for name in ("input", "context"))
+    prompt = "\n\n".join([as_text(instruction), *filter(str.strip, given)])
+    return [*_history(fields), Message("user", prompt), Message("assistant", as_text(reply), _reasoning(fields))]
+
+
+def _history(fields: dict[str, Any]) -> list[Message]:
+    history = as_written(fields.get("history") or [])
+    messages = []
+    for entry in history if isinstance(history, list) else [history]:
+        if isinstance(entry, dict):
+            messages.append(_message(entry, "history"))
+        elif isinstance(entry, list | tuple) and len(entry) == 2:
+            messages += [Message("user", as_text(entry[0])), Message("assistant", as_text(entry[1]))]
+        else:
+            raise UserError("'history' must be like [[\"a question\", \"its reply\"]]. Fix or remove the record.")
+    return messages
+
+
+def _prompt_and_completion(fields: dict[str, Any]) -> list[Message] | None:
+    """As in TRL, only the completion is learned, even if the prompt holds earlier replies."""
+    prompt = _first(fields, "prompt")
+    completion = _first(fields, "completion", "response")
+    if prompt is None or completion is None:
+        return None
+    context = [message._replace(is_learned=False) for message in _text_or_turns(prompt, "prompt", "user")]
+    replies = _text_or_turns(completion, "completion", "assistant")
+    if fields.get("label") is False:  # TRL's mark for a completion that is not wanted
+        replies = [message._replace(is_learned=False) for message in replies]
+    return [*_history(fields), *context, *replies]
+
+
+def _text_or_turns(value: Any, name: str, role: str) -> list[Message]:
+    turns = as_written(value)
+    turns = turns if isinstance(turns, list) else [turns]
+    if turns and all(isinstance(turn, dict) and turn.keys() & {"role", "from"} for turn in turns):
+        return [_message(turn, name) for turn in turns]
+    return [Message(role, as_text(value))]
+
+
+def _message(turn: Any, name: str) -> Message:
+    turn = in_lower_case(turn) if isinstance(turn, dict) else {}
+    role = _first(turn, "role", "from")
+    content = _first(turn, "content", "value")
+    calls = _calls(_first(turn, "tool_calls", "function_call"))
+    reasoning = _reasoning(turn)
+    if not (role and isinstance(role, str)) or (content is None and not calls and not reasoning):
         raise UserError(
             f'each of {name!r} must be like {{"role": "user", "content": "..."}}. Fix or remove the record.'
         )
-    return Message(_ROLES.get(role.lower(), role.lower()), content)
+    role = _plain_role(role)
+    role = _ROLE_OF.get(role, role)
+    text = _content(content, role)
+    if role == "function_call":
+        if thought := _LEADING_THOUGHT.match(text):
+            reasoning, text = thought[1].strip(), text[thought.end() :]
+        role, text, calls = "assistant", "", calls + _calls(text.strip())
+    call_id, speaker = (as_text(turn.get(key)) or None for key in ("tool_call_id", "name"))
+    return Message(role, text, reasoning, calls, call_id, speaker, _is_learned(turn))
+
+
+def _plain_role(role: str) -> str:
+    """A role may be typed as `Assistant: `."""
+    return unicodedata.normalize("NFKC", role).strip(string.whitespace + ".:").lower().replace("-", "_")
+
+
+def _content(content: Any, role: str) -> str:
+    """Parts are joined by a line break, as llama.cpp and vLLM join them."""
+    if not (isinstance(content, list) and all(isinstance(part, dict) for part in content)):
+        return as_text(content)
+    others = [part for part in content if not isinstance(part.get("text"), str)]
+    if not others:
+        return "\n".join(part["text"] for part in content)
+    if role in ("tool", "function_call"):
+        return as_text(content)
+    kind = as_text(others[0].get("type"))[:40]
+    raise UserError(f"a message has a part of type {kind!r}, and only text can be read. Remove that part.")
+
+
+def _reasoning(fields: dict[str, Any]) -> str | None:
+    reasoning = _first(fields, *_REASONING_FIELDS)
+    return reasoning if reasoning and isinstance(reasoning, str) else None
+
+
+def _is_learned(turn: dict[str, Any]) -> bool:
+    """`weight` is OpenAI's name, `train` and `training` are Axolotl's, and `loss` is ms-swift's."""
+    weight = _first(turn, "weight", "train", "training", "loss")
+    if weight not in (None, "", 0, 1, "0", "1"):
+        raise UserError(f"a turn has the weight {as_text(weight)[:40]}. Use 1 to learn it, or 0 to keep it as context.")
+    return weight not in (0, "0")
+
+
+def _calls(given: Any) -> tuple[ToolCall, ...]:
+    calls = as_written(given or [])
+    return tuple(_call(as_written(call)) for call in (calls if isinstance(calls, list) else [calls]))
+
+
+def _call(call: Any) -> ToolCall:
+    function = (call.get("function") or call) if isinstance(call, dict) else None
+    if not (isinstance(function, dict) and isinstance(function.get("name"), str)):
+        example = json.dumps({"function": {"name": "add", "arguments": {"a": 1}}})
+        raise UserError(f"each tool call must be like {example}. Fix or remove it.")
+    arguments = _first(function, "arguments", "parameters") or {}
+    arguments = arguments if isinstance(arguments, dict) else as_text(arguments)
+    return ToolCall(function["name"], arguments, as_text(call.get("id")) or None)
+
+
+def _in_openai_form(tool: dict[str, Any]) -> dict[str, Any]:
+    return tool if "function" in tool or "name" not in tool else {"type": "function", "function": tool}

@@ -8,14 +8,13 @@ import pytest
 
 from ssmjax import UserError
 from ssmjax.data.tokenizers import template
-from ssmjax.formats.conversations import Message
 
 LOOP = "{% for i in range(99999) %}{% for j in range(99999) %}{% endfor %}{% endfor %}"
 DOUBLING = "{% set n = namespace(s='a') %}{% for i in range(40) %}{% set n.s = n.s + n.s %}{% endfor %}"
 
 
 def render(text, content="hi"):
-    return template.ChatTemplate(text).render([Message("user", content)], True, datetime(2025, 1, 1))
+    return template.ChatTemplate(text).render([{"role": "user", "content": content}], True, datetime(2025, 1, 1))
 
 
 @pytest.mark.parametrize(

@@ -13,10 +13,8 @@ from pathlib import Path
 from typing import Any
 
 from ssmjax.errors import RunError, UserError
-from ssmjax.formats.conversations import Message
 from ssmjax.hardware.children import python_command
 
-_MOST_ADDED = 1_000_000  # characters that a template may put around the messages
 _MOST_BYTES = 2**29
 _SECONDS, _SECONDS_A_MESSAGE = 2, 0.001  # of the processor's time. Published templates take a few milliseconds
 
@@ -33,14 +31,19 @@ class ChatTemplate:
     text: str
     tokens: dict[str, str] = field(default_factory=dict)  # the spellings that it may use, such as eos_token
 
-    def render(self, messages: Sequence[Message], asks_for_reply: bool, now: datetime) -> str:
+    def render(
+        self,
+        messages: Sequence[dict[str, Any]],
+        asks_for_reply: bool,
+        now: datetime,
+        tools: Sequence[dict[str, Any]] | None = None,
+    ) -> str:
         """With the variables that transformers gives a template."""
-        variables: dict[str, Any] = {"messages": [it._asdict() for it in messages], "tools": None, "documents": None}
+        variables = {"messages": messages, "tools": tools, "documents": None, "add_generation_prompt": asks_for_reply}
         answer = _ask(
             template=self.text,
-            variables=self.tokens | variables | {"add_generation_prompt": asks_for_reply},
+            variables=self.tokens | variables,
             now=now.isoformat(),
-            room=_MOST_ADDED + sum(2 * len(it.content) + 100 for it in messages),
             seconds=_SECONDS + _SECONDS_A_MESSAGE * len(messages),
         )
         if "refusal" in answer:
@@ -60,7 +63,7 @@ def _ask(**request: Any) -> dict[str, str]:
     line = b""
     try:
         with suppress(BrokenPipeError):
-            process.stdin.write(json.dumps(request).encode() + b"\n")
+            process.stdin.write(json.dumps(request, default=str).encode() + b"\n")
             process.stdin.flush()
             line = process.stdout.readline()
     finally:

@@ -17,12 +17,14 @@ from typing import Any, NoReturn
 from jinja2 import Template
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
+_MOST_ADDED = 1_000_000  # characters that a template may put around the messages
+
 
 class _Refusal(Exception):
     """The template's own, by `raise_exception`."""
 
 
-def answer(template: str, variables: dict[str, Any], now: str, room: int, seconds: float) -> dict[str, str]:
+def answer(template: str, variables: dict[str, Any], now: str, seconds: float, room: int) -> dict[str, str]:
     # This counts the processor's time, so a busy machine does not matter. Its signal ends the process.
     signal.setitimer(signal.ITIMER_PROF, seconds)
     moment, pieces = datetime.fromisoformat(now), []
@@ -61,4 +63,4 @@ if __name__ == "__main__":
     with suppress(ValueError):  # macOS refuses this limit, and a lower one may be in force
         resource.setrlimit(resource.RLIMIT_DATA, (int(sys.argv[1]),) * 2)
     for line in sys.stdin:
-        print(json.dumps(answer(**json.loads(line))), flush=True)
+        print(json.dumps(answer(**json.loads(line), room=_MOST_ADDED + 4 * len(line))), flush=True)
