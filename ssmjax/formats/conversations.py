@@ -40,10 +40,6 @@ class Message(NamedTuple):
     is_learned: bool = True  # False for a reply that is only context
 
 
-class EarlierRecord(dict[str, Any]):
-    """A record of a run that release 1 or 2 began. Those put nothing between the parts of a message."""
-
-
 def conversation(record: dict[str, Any]) -> list[Message] | None:
     """Of a `messages`, ShareGPT, Alpaca or prompt-completion record. None for any other."""
     fields = in_lower_case(record)
@@ -62,11 +58,6 @@ def offered_tools(record: dict[str, Any]) -> list[dict[str, Any]] | None:
     if not all(isinstance(tool, dict) for tool in tools):
         raise UserError('tools must be a list such as [{"type": "function", "function": {"name": "..."}}].')
     return [_in_openai_form(tool) for tool in tools] or None
-
-
-def as_read_earlier(record: dict[str, Any]) -> dict[str, Any]:
-    """Marked and not rewritten, since a plug-in may read the parts itself."""
-    return record if record.keys().isdisjoint(TURN_LISTS) else EarlierRecord(record)
 
 
 def with_plain_roles(record: dict[str, Any]) -> dict[str, Any]:
@@ -122,7 +113,7 @@ def _history(fields: dict[str, Any]) -> list[Message]:
         elif isinstance(entry, list | tuple) and len(entry) == 2:
             messages += [Message("user", as_text(entry[0])), Message("assistant", as_text(entry[1]))]
         else:
-            raise UserError("'history' must be like [[\"a question\", \"its reply\"]]. Fix or remove the record.")
+            raise UserError('\'history\' must be like [["a question", "its reply"]]. Fix or remove the record.')
     return messages
 
 

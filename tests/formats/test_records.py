@@ -7,7 +7,7 @@ import pytest
 
 from ssmjax.errors import UserError
 from ssmjax.formats import records
-from ssmjax.formats.conversations import conversation
+from ssmjax.formats.conversations import Message, conversation
 from ssmjax.formats.sources import Source
 from ssmjax.formats.streams import Listener
 from ssmjax.settings.schema import DataSettings
@@ -148,7 +148,7 @@ def test_parts_get_a_line_each(tmp_path):
     source = Source(path, "json", 0)
     [(_, record)] = source.records(DataSettings(), Listener())
     assert record == written
-    assert conversation(record) == [("user", joined)]
+    assert conversation(record) == [Message("user", joined)]
     for field in ("text", "messages"):
         documents = source.documents(DataSettings(field=field), Listener())
         assert list(map("".join, documents)) == [f"User: {joined}"]

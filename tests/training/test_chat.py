@@ -47,8 +47,8 @@ def test_packed_conversations_have_the_loss_of_each_alone(talker):
 
 
 def test_a_late_turn_reads_no_more_than_an_early_one_and_says_the_same(talker, monkeypatch):
-    model, read, original = talker.with_params(random_params(talker.model)), [], sampling.read_prompts
-    monkeypatch.setattr(sampling, "read_prompts", lambda *given: read.append(len(given[2][0])) or original(*given))
+    model, read, original = talker.with_params(random_params(talker.model)), [], sampling.prefill
+    monkeypatch.setattr(sampling, "prefill", lambda *given: read.append(len(given[2][0])) or original(*given))
     texts, options = [], {"max_tokens": 12, "seed": 0}
     for _ in range(30):
         texts += ["say cat"]
