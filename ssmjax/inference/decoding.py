@@ -1,4 +1,4 @@
-"""The compiled half of generation: reading prompts into a state, and the loop that draws tokens from it."""
+"""The compiled half of generation: prefill, which reads prompts into a state, and the loop that draws tokens."""
 
 import dataclasses
 import functools
@@ -62,7 +62,7 @@ def states_that_fit(model: LanguageModel) -> int:
     return max(1, (memory // 2 - 4 * arrays.count(model.plan())) // max(1, state_bytes(model)))
 
 
-def read_prompts(model: LanguageModel, params: Params, prompts: Sequence[np.ndarray], state: State = None) -> State:
+def prefill(model: LanguageModel, params: Params, prompts: Sequence[np.ndarray], state: State = None) -> State:
     """The state after each prompt, on the device. They may differ in length, and be empty. It uses up `state`."""
     model.check_window(max(map(len, prompts)))
     for start in range(0, max(map(len, prompts)), PROMPT_LENGTHS[-1]):
@@ -70,39 +70,42 @@ def read_prompts(model: LanguageModel, params: Params, prompts: Sequence[np.ndar
         lengths = np.array([len(piece) for piece in pieces], np.int32)
         padded = next(length for length in PROMPT_LENGTHS if length >= lengths.max())
         tokens = np.stack([np.pad(piece, (0, padded - len(piece))) for piece in pieces]).astype(np.int32)
-        state = _read(model, params, tokens, lengths, state)
+        state = _prefill(model, params, tokens, lengths, state)
     return jax.device_put(jax.tree.map(np.array, model.initial_state(len(prompts)))) if state is None else state
 
 
-def read_and_score(
+read_prompts = prefill
+
+
+def prefill_and_score(
     model: LanguageModel, known_tokens: int, params: Params, piece: Sequence[int], state: State
 ) -> tuple[Scores, State]:
     """Read all of `piece` but its last token, and score all but its first. It uses up `state`."""
     length = len(piece) - 1
     tokens = np.pad(np.array(piece, np.int32), (0, next(it for it in PROMPT_LENGTHS if it >= length) - length))
-    scores, state = _read_and_score(model, known_tokens, params, tokens[None], np.array([length], np.int32), state)
+    scores, state = _prefill_and_score(model, known_tokens, params, tokens[None], np.array([length], np.int32), state)
     return Scores(*(np.asarray(it)[0, :length] for it in scores)), state
 
 
-def compile_reading(model: LanguageModel, params: Params) -> None:
+def compile_prefill(model: LanguageModel, params: Params) -> None:
     """Compile each program that reads a piece of one prompt: a first piece, and a later one, of every length."""
     limit = model.context_limit()
     for length in PROMPT_LENGTHS:
         piece = [np.zeros(min(length, limit or length), np.int32)]
-        state = read_prompts(model, params, piece)
+        state = prefill(model, params, piece)
         if limit is None or limit > PROMPT_LENGTHS[-1]:
-            state = read_prompts(model, params, piece, state)
+            state = prefill(model, params, piece, state)
         jax.block_until_ready(state)
 
 
 @functools.partial(jax.jit, static_argnums=0, donate_argnums=4)
-def _read(model: LanguageModel, params: Params, tokens: Array, lengths: Array, state: State) -> State:
+def _prefill(model: LanguageModel, params: Params, tokens: Array, lengths: Array, state: State) -> State:
     state = model.initial_state(len(tokens)) if state is None else state
     return model.features(params, tokens, state, lengths=lengths)[1]
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1), donate_argnums=5)
-def _read_and_score(
+def _prefill_and_score(
     model: LanguageModel, known_tokens: int, params: Params, tokens: Array, lengths: Array, state: State
 ) -> tuple[Scores, State]:
     logits, state = model(params, tokens[:, :-1], state, lengths=lengths)

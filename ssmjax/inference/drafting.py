@@ -49,7 +49,7 @@ def sample_with_drafts(model: DLM, params: Params, tokenizer: Tokenizer, prompt:
 
     def decode(decoder: Decoder, sampling: Sampling) -> tuple[str, float]:
         row, text, drawn = Row(tokenizer, prompt, sampling, np.random.default_rng(seed).spawn(1)[0]), "", 0
-        while not decoder.read(params, row):
+        while not decoder.prefill(params, row):
             pass
         started = time.perf_counter()
         while not row.text.finished:

@@ -1,7 +1,7 @@
 """The text half of generation: prompts in, pieces of continuation out."""
 
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Annotated, Any
 from weakref import WeakKeyDictionary
@@ -18,19 +18,22 @@ from ssmjax.inference.decoding import (
     Penalties,
     Scores,
     draw_tokens,
+    prefill,
+    prefill_and_score,
     put_row,
-    read_and_score,
-    read_prompts,
     states_that_fit,
     take_rows,
 )
-from ssmjax.inference.turns import Turns
+from ssmjax.inference.prefix_cache import PrefixCache
 from ssmjax.models.contract import LanguageModel
-from ssmjax.settings.validation import Fraction, Natural, NonNegative, Positive, Share
+from ssmjax.settings.validation import Fraction, Natural, NonNegative, Positive, Share, build
 
 TOKENS_A_CALL = 32
 REPLY_TOKENS = 1024  # the most in a chat's reply, unless the caller says otherwise
 _LARGEST = 1e30  # temperature or penalty: a float32 still holds a logit times this
+# The entries of a generation_config.json that are honoured besides do_sample, and the field that each sets.
+GENERATION_KEYS = {name: name for name in ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")}
+GENERATION_KEYS |= {"max_new_tokens": "max_tokens", "stop_strings": "stop"}
 
 TopK = Annotated[int, Meta(ge=-1, description="at least 1, or 0 or -1 for no limit")]
 
@@ -49,6 +52,26 @@ class Sampling:
     def within(self, context: int | None, prompt_tokens: int) -> "Sampling":
         """For a reply, which ends where the context does. Going on would forget how the conversation began."""
         return replace(self, max_tokens=min(self.max_tokens, context - prompt_tokens)) if context else self
+
+
+def model_defaults(generation: Mapping[str, Any]) -> dict[str, Any]:
+    """The fields of `Sampling` that the entries of a model's generation_config.json set."""
+    entries = dict(generation)
+    if entries.get("do_sample"):  # the file leaves out whatever equals transformers' own defaults
+        entries = {"temperature": 1.0, "top_k": 50} | entries
+    elif "do_sample" in entries:
+        entries["temperature"] = 0.0
+    if entries.get("top_p") == 0:  # keeps the likeliest token alone
+        entries |= {"top_p": 1.0, "top_k": 1}
+    defaults = {field: entries[key] for key, field in GENERATION_KEYS.items() if key in entries}
+    checked = build(Sampling, defaults, "generation_config.")
+    return {field: getattr(checked, field) for field in defaults}
+
+
+def sampling_for(tokenizer: Tokenizer, options: Mapping[str, Any], **fallback: Any) -> Sampling:
+    """The caller's `options`. Where one is None or absent, the model's default holds, and otherwise `fallback`."""
+    given = {name: value for name, value in options.items() if value is not None}
+    return build(Sampling, fallback | model_defaults(tokenizer.generation) | given)
 
 
 class Continuation:
@@ -77,7 +100,10 @@ class Continuation:
         if len(ends := np.flatnonzero(np.isin(tokens, self._endings))):
             tokens, self.remaining, self.stopped, self.ended = tokens[: ends[0]], 0, True, True
         self.tokens += len(tokens)
-        text = self._held + self._decoder.push(tokens) + (self._decoder.finish() if self.finished else "")
+        text = self._held + self._decoder.push(tokens)
+        if self.finished:
+            rest = self._decoder.finish()
+            text += rest if self.ended else rest.removesuffix("\ufffd")  # a character that the length cut in two
         if found := [(text.index(stop) + len(stop), text.index(stop)) for stop in self._stops if stop in text]:
             self.remaining, self.stopped = 0, True
             return text[: min(found)[1]]
@@ -119,9 +145,9 @@ class Decoder:
     """Generates rows as one batch, which they join and leave at any time. `sizes` are the batches it may compile."""
 
     def __init__(
-        self, model: LanguageModel, tokenizer: Tokenizer, sizes: Sequence[int], turns: Turns | None = None
+        self, model: LanguageModel, tokenizer: Tokenizer, sizes: Sequence[int], prefixes: PrefixCache | None = None
     ) -> None:
-        self._turns = turns or Turns(0)
+        self._prefixes = prefixes or PrefixCache(0)
         self._model, self._known, self._sizes = model, tokenizer.vocabulary_size, sizes
         self._limit = model.context_limit() or sys.maxsize
         self._places: dict[Row, int] = {}
@@ -159,31 +185,33 @@ class Decoder:
                 del self._places[row], row.window[: -max(1, self._limit // 2)]
         return found
 
-    def read(self, params: Params, row: Row) -> bool:
+    def prefill(self, params: Params, row: Row) -> bool:
         """Read one more piece of what the row's state lacks. Returns whether that was all."""
         if row in self._places:
             return True
         del row.window[: -self._limit]
         if row.is_new_turn and row not in self._parked:
-            self._parked[row] = self._turns.recall(row.window[:-1])
+            self._parked[row] = self._prefixes.recall(row.window[:-1])
         state, done = self._parked.get(row, (None, 0))
         piece = row.window[done:-1][: PROMPT_LENGTHS[-1]]
         if piece and row.scores and len(row.scores) < row.echoed_tokens:
-            scores, state = read_and_score(self._model, self._known, params, row.window[done:][: len(piece) + 1], state)
+            scores, state = prefill_and_score(
+                self._model, self._known, params, row.window[done:][: len(piece) + 1], state
+            )
             row.scores[done + 1 :] = map(Scores, *scores)
             self._parked[row] = state, done + len(piece)
         elif piece or state is None:
-            state = jax.block_until_ready(read_prompts(self._model, params, [np.array(piece, np.int32)], state))
+            state = jax.block_until_ready(prefill(self._model, params, [np.array(piece, np.int32)], state))
             self._parked[row] = state, done + len(piece)
         is_read = done + len(piece) == len(row.window) - 1
         # Kept here, and not after the reply: that state has run past the reply's end, and a client may edit the reply.
         if is_read and row.is_new_turn:
-            self._turns.keep(row.window[:-1], state)
+            self._prefixes.keep(row.window[:-1], state)
             row.is_new_turn = False
         return is_read
 
     def unread(self, row: Row) -> int:
-        """How many tokens `read` has yet to read, for a row outside the batch."""
+        """How many tokens `prefill` has yet to read, for a row outside the batch."""
         _, done = self._parked.get(row, (None, 0))
         return min(len(row.window), self._limit) - 1 - done
 
@@ -212,7 +240,7 @@ class Decoder:
             self._state = take_rows(self._state, np.resize(list(places.values()), size))
             places = {row: place for place, row in enumerate(places)}
         for row in (row for row in rows if row not in places):
-            while not self.read(params, row):
+            while not self.prefill(params, row):
                 pass
             read, _ = self._parked.pop(row)
             place = min(set(range(size)) - set(places.values()))
@@ -239,11 +267,16 @@ def generate(
 
 
 def reply(
-    model: LanguageModel, params: Params, tokenizer: Tokenizer, prompt: np.ndarray, sampling: Sampling, turns: Turns
+    model: LanguageModel,
+    params: Params,
+    tokenizer: Tokenizer,
+    prompt: np.ndarray,
+    sampling: Sampling,
+    prefixes: PrefixCache,
 ) -> Iterator[str]:
     """The next turn of the chat whose ids are `prompt`, in pieces."""
     row = Row(tokenizer, prompt, sampling, np.random.default_rng(sampling.seed).spawn(1)[0], is_reply=True)
-    decoder = Decoder(model, tokenizer, [1], turns)
+    decoder = Decoder(model, tokenizer, [1], prefixes)
     while not row.text.finished:
         # Few at a time, so that a slow model's words flow, and little is drawn past the reply's end.
         if piece := row.text.push(decoder.advance(params, [row], TOKENS_A_CALL // 8)[0]):

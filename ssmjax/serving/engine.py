@@ -15,9 +15,9 @@ import numpy as np
 from ssmjax.arrays import Params
 from ssmjax.callbacks import Callback, SharedWeights, Training
 from ssmjax.data.tokenizers import Tokenizer
-from ssmjax.inference.decoding import compile_reading, state_bytes, states_that_fit
+from ssmjax.inference.decoding import compile_prefill, state_bytes, states_that_fit
+from ssmjax.inference.prefix_cache import PrefixCache
 from ssmjax.inference.sampling import TOKENS_A_CALL, Decoder, Row, Sampling
-from ssmjax.inference.turns import Turns
 from ssmjax.models.adapters import ADAPTERS, applied
 from ssmjax.models.contract import LanguageModel
 from ssmjax.reporting import Reporter
@@ -28,7 +28,7 @@ _MOST_CONVERSATIONS = 32  # whose states are kept between turns
 MOST_OPEN = 96  # jobs: those in the batch, and those that wait
 _SECONDS_AHEAD = 0.5  # how far a paced row is decoded ahead of its reader, beyond the wait for a training step
 _SECONDS_A_CALL = 0.1  # a slow model draws fewer tokens at a time, so that streams flow and newcomers get in
-_SECONDS_READING = 0.025  # of prompts, between two calls that draw tokens
+_SECONDS_OF_PREFILL = 0.025  # between two calls that draw tokens
 _LONGEST_REST = 2.0  # seconds, however long the call before it took
 
 
@@ -64,7 +64,8 @@ class Engine(Callback):
         # While a batch changes size there are two of them, and each row outside it has a state of its own.
         room = states_that_fit(model)
         kept = min(_MOST_CONVERSATIONS, room // 8) if tokenizer.chat_template else 0
-        room, self._turns = room - kept, Turns(kept)
+        room -= kept
+        self._prefixes = PrefixCache(kept)
         self._last_borrowed: Params | None = None
         self._batches = [size for size in BATCHES if size == 1 or 3 * size <= room]
         self._most_open = max(1, room - 2 * self._batches[-1])
@@ -73,9 +74,9 @@ class Engine(Callback):
                 f"A completion's state takes {state_bytes(model) / 1e6:,.0f} MB, so the memory holds batches of "
                 f"{self._batches[-1]}, not {BATCHES[-1]}. Other requests wait their turn."
             )
-        self._decoder = Decoder(model, tokenizer, self._batches, self._turns)
+        self._decoder = Decoder(model, tokenizer, self._batches, self._prefixes)
         self._jobs: list[Job] = []  # oldest first, each until its caller cancels it
-        self._turn: list[Job] = []  # those being worked on
+        self._working: list[Job] = []  # those being worked on
         self._changed, self._closed = threading.Condition(), False
         self._credit = 0.0  # seconds that it may still decode for
         self._waited = self._spent = 0.0  # lately: for the weights, and on one call
@@ -100,7 +101,7 @@ class Engine(Callback):
     def _borrow(self) -> Iterator[Params]:
         with (weights := self.weights).lock:
             if weights.params is not self._last_borrowed:  # training has moved on, which outdates the kept states
-                self._turns.forget()
+                self._prefixes.forget()
                 self._last_borrowed = weights.params
             params = {part: it for part, it in weights.params.items() if part in (*self._parts, ADAPTERS)}
             # On one device, so that decoding starts no collective beside those of training.
@@ -121,7 +122,7 @@ class Engine(Callback):
                 for size in [*sizes, *reversed(sizes)]:
                     decoder.advance(params, rows[:size], 1)
                 if batches is None:
-                    compile_reading(self._model, params)
+                    compile_prefill(self._model, params)
         except Exception as error:  # smaller batches may still fit, and training must go on
             self._reporter.warn(f"Decoding failed: {error}")
 
@@ -163,11 +164,11 @@ class Engine(Callback):
                     self._changed.wait(rest)
                     continue
             try:
-                self._take_turn()
+                self._work()
             except Exception as error:  # whatever went wrong, training and later requests go on
                 self._reporter.warn(f"Decoding failed: {error}")
-                self._decoder = Decoder(self._model, self.tokenizer, self._batches, self._turns)
-                self._fail(self._turn or self._jobs[:], error)
+                self._decoder = Decoder(self._model, self.tokenizer, self._batches, self._prefixes)
+                self._fail(self._working or self._jobs[:], error)
 
     def _slack(self) -> dict[Job, float]:
         """For each job with more to come and with room for its state, the seconds until it needs some."""
@@ -178,28 +179,29 @@ class Engine(Callback):
             for job in unfinished[: self._most_open]
         }
 
-    def _take_turn(self) -> None:
-        asked, self._turn = time.monotonic(), []
+    def _work(self) -> None:
+        asked = time.monotonic()
+        self._working = []
         with self._borrow() as params:
             self._waited = max(time.monotonic() - asked, 0.9 * self._waited)
             while self._credit >= 0 and not self._closed and min((slack := self._slack()).values(), default=1) <= 0:
                 started = time.monotonic()
                 # Paced rows that will soon be due come along, and so fall into step.
-                self._turn = self._read(params, [job for job in slack if slack[job] < _SECONDS_AHEAD])
-                if self._turn:
-                    self._advance(params, self._turn)
+                self._working = self._prefill(params, [job for job in slack if slack[job] < _SECONDS_AHEAD])
+                if self._working:
+                    self._advance(params, self._working)
                 spent = time.monotonic() - started
                 # A lone spike, such as a compilation, is forgiven.
                 self._credit -= min(spent, 2 * self._spent + _SECONDS_A_CALL)
                 self._spent = spent
 
-    def _read(self, params: Params, jobs: list[Job]) -> list[Job]:
+    def _prefill(self, params: Params, jobs: list[Job]) -> list[Job]:
         """Read prompts for a moment, a piece at a time, and return the jobs that can be decoded now.
 
         The oldest prompt gets the first piece and the batch's last free place, so that it is never starved. The other
         pieces go to the prompt with the least left to read, so that a short one does not wait for long ones.
         """
-        until, most = time.monotonic() + _SECONDS_READING, self._batches[-1]
+        until, most = time.monotonic() + _SECONDS_OF_PREFILL, self._batches[-1]
         ready = [job for job in jobs if job.started is not None][:most]
         waiting = [job for job in jobs if job.started is None]
         for pieces in itertools.count():
@@ -207,8 +209,8 @@ class Engine(Callback):
                 break
             shortest = min(waiting, key=lambda job: self._decoder.unread(job.row))
             job = waiting[0] if pieces == 0 or len(ready) == most - 1 else shortest
-            self._turn = [job]
-            if self._decoder.read(params, job.row):
+            self._working = [job]
+            if self._decoder.prefill(params, job.row):
                 waiting.remove(job)
                 ready.append(job)
             # However slow the model, the oldest and the shortest each get a piece.

@@ -22,7 +22,7 @@ class Simulation:
         self.finished = {}  # job: how many prompt tokens had been read when it ended
         self.after_call = lambda: None
         monkeypatch.setattr(engines, "time", type("Clock", (), {"monotonic": lambda: self.now}))
-        monkeypatch.setattr(sampling, "read_prompts", self.read)
+        monkeypatch.setattr(sampling, "prefill", self.read)
         monkeypatch.setattr(sampling, "draw_tokens", self.draw)
         monkeypatch.setattr(sampling, "put_row", lambda *_: ())
         monkeypatch.setattr(sampling, "take_rows", lambda *_: ())
@@ -100,8 +100,8 @@ def test_warming_up_reaches_every_program_that_reads_a_prompt(monkeypatch):
         programs.add((tokens.shape, state is None))
         return ()
 
-    monkeypatch.setattr(sampling, "read_prompts", decoding.read_prompts)
-    monkeypatch.setattr(decoding, "_read", note)
+    monkeypatch.setattr(sampling, "prefill", decoding.prefill)
+    monkeypatch.setattr(decoding, "_prefill", note)
     simulation.engine.warm_up()
     warmed = programs.copy()
     programs.clear()

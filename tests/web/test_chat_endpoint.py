@@ -43,8 +43,8 @@ def test_whole_and_streamed_replies(chat):
 
 
 def test_conversations_in_turn_each_keep_their_state(chat, monkeypatch):
-    read, original, talks = [], sampling.read_prompts, {"cat": [], "dog": []}
-    monkeypatch.setattr(sampling, "read_prompts", lambda *given: read.append(len(given[2][0])) or original(*given))
+    read, original, talks = [], sampling.prefill, {"cat": [], "dog": []}
+    monkeypatch.setattr(sampling, "prefill", lambda *given: read.append(len(given[2][0])) or original(*given))
     for _ in range(3):
         for word, messages in talks.items():
             messages.append({"role": "user", "content": f"say {word}"})
