@@ -33,9 +33,11 @@ from ssmjax.hardware.process import tune_process as tune_process
 from ssmjax.hardware.selection import use_device as use_device
 from ssmjax.inference.trained import TrainedModel as TrainedModel
 from ssmjax.models.contract import LanguageModel as LanguageModel
+from ssmjax.models.dlm.model import DLM as DLM
 from ssmjax.models.parameters import Parameter as Parameter
 from ssmjax.objectives.contract import Objective as Objective
 from ssmjax.objectives.examples import ExampleObjective as ExampleObjective
+from ssmjax.ops.exclusive import exclusive_cell as exclusive_cell
 from ssmjax.ops.losses import cross_entropy as cross_entropy
 from ssmjax.ops.losses import mean as mean
 from ssmjax.ops.matrix.recurrence import matrix_recurrence as matrix_recurrence

@@ -76,7 +76,7 @@ def evaluate(
             reporter.warn(f"{run} was trained on {path}, so this is not a held-out loss.")
         text, start = prepared.corpus, trained.tokenizer.prompt_start
         tokens = np.concatenate([text.train, text.validation]) if len(text.validation) else text.train
-        if start:  # once, as in lm-evaluation-harness, and not in each window
+        if tuple(tokens[: len(start)]) != tuple(start):  # once, as in lm-evaluation-harness, and not in each window
             tokens = np.concatenate([np.array(start, np.int32), tokens])
         whole = Portion("", 1, len(tokens), text.bytes_from(0 if start else 1))
         held_out = HeldOut(tokens, held_out.counts, portions=(whole,))

@@ -40,8 +40,12 @@ Profile = Annotated[bool, Option("--profile", help="Trace a few steps of each st
 Memory = Annotated[
     str | None, Option(metavar="SIZE", help="Split the batch to fit a device of this size, such as 8GB.")
 ]
-MaxTokens = Annotated[int, Option(metavar="N", help="The most tokens to generate.")]
-Temperature = Annotated[float, Option(metavar="T", help="0 always takes the likeliest token.")]
+MaxTokens = Annotated[
+    int | None, Option(metavar="N", help="The most tokens to generate. Default: the model's own, or 200; 1024 in chat.")
+]
+Temperature = Annotated[
+    float | None, Option(metavar="T", help="0 always takes the likeliest token. Default: the model's own, or 0.8.")
+]
 TopK = Annotated[int | None, Option(metavar="K", help="Choose among the K likeliest tokens.")]
 TopP = Annotated[float | None, Option(metavar="P", help="Choose among the likeliest that add up to P.")]
 MinP = Annotated[

@@ -3,6 +3,7 @@
 Runs store these resolved, so a field added later needs a default that keeps the older behaviour.
 """
 
+import dataclasses
 import math
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
@@ -26,6 +27,8 @@ class DataSettings:
     keep_splits: bool | None = None  # go by the names of a folder's files; none: only where they leave no doubt
     format: Literal["auto", "text", "json", "csv"] = "auto"
     field: str = "text"  # or several, with commas between them, or a template such as "{question} {answer}"
+    # A conversation's own word for a role, and the role that it means.
+    roles: dict[str, str] = dataclasses.field(default_factory=dict, hash=False)
     join_rows: bool = False  # a file's records are the lines of one document
     separator: str = "<|endoftext|>"  # a line that holds only this ends a document; empty: none does
     special_tokens: Literal["text", "tokens"] = "text"  # what the spelling of one in the data becomes
