@@ -71,7 +71,7 @@ class Encoder:
 
 
 class _Piece(NamedTuple):
-    text: str  # empty: the end of a document
+    text: str  # empty: the tokens that start or end a document
     context: str = ""  # the text before it, which is encoded with it
     context_tokens: int = 0
 
@@ -91,7 +91,8 @@ class SubwordEncoder(Encoder):
     def __init__(self, tokenizer: SubwordTokenizer, settings: DataSettings) -> None:
         super().__init__(tokenizer)
         self._settings, self._reads_specials = settings, settings.special_tokens == "tokens"
-        self._last = array("i")  # the ids of the piece before, which may lie in the batch before
+        self._last: array | None = None  # the ids of this document's piece before, which may lie in the batch before
+        self._follows_document = False
         self._lengths, self._kept_bytes = tokenizer.byte_lengths(), 0
         self._spelt, specials = Counter[str](), sorted(tokenizer.special_spellings, key=len, reverse=True)
         self._special = re.compile("|".join(map(re.escape, specials)) or "(?!)")
@@ -100,6 +101,7 @@ class SubwordEncoder(Encoder):
 
     def encode(self, pieces: Pieces) -> Iterator[np.ndarray]:
         encode = BulkEncoder(self.tokenizer, self._reads_specials)
+        self._follows_document = False
         # Two batches at a time, so that the library has work while Python reads or gathers one.
         with heap.untuned(encode) as run, ThreadPoolExecutor(2, "tokenize") as worker:
             groups = batches(self._in_context(pieces), lambda piece: len(piece.text))
@@ -152,17 +154,9 @@ class SubwordEncoder(Encoder):
             yield held
 
     def _collect(self, pieces: list[_Piece], encoded: Iterator[array], is_first: bool) -> np.ndarray:
-        end, nothing = self.tokenizer.end_of_text, array("i")
-        ending = nothing if end is None else array("i", [end])
-        each: list[array] = []
-        for piece in pieces:
-            if piece.text:
-                each.append(next(encoded)[piece.context_tokens :])
-            else:  # a document that spells its own end needs no second one
-                is_ended = self._reads_specials and self._ends(self._last)
-                each.append(nothing if is_ended else ending)
-            self._last = each[-1] if piece.text else nothing
-        block = _Block(self.tokens, self.bytes, pieces, list(map(len, each)))
+        spans = [span for piece in pieces for span in self._spans(piece, encoded)]
+        each = [ids for _, ids in spans]
+        block = _Block(self.tokens, self.bytes, [piece for piece, _ in spans], list(map(len, each)))
         ids = np.frombuffer(bytearray().join(each), np.int32)
         text = "".join(piece.text for piece in pieces)
         self.tokens, self.bytes = self.tokens + len(ids), self.bytes + len(text.encode())
@@ -175,9 +169,31 @@ class SubwordEncoder(Encoder):
             last.popleft()
         return ids
 
-    def _ends(self, ids: array) -> bool:
+    def _spans(self, piece: _Piece, encoded: Iterator[array]) -> Iterator[tuple[_Piece, array]]:
+        """The piece with its ids, after the start token if it opens a document."""
+        if not piece.text:
+            yield piece, self._ending(self._last or array("i"))
+            self._last, self._follows_document = None, True
+            return
+        ids = next(encoded)[piece.context_tokens :]
+        if self._last is None and self.tokenizer.starts_documents:
+            yield _Piece(""), self._start(ids)
+        self._last = ids
+        yield piece, ids
+
+    def _start(self, first: array) -> array:
+        """Nothing, if the document spells its own start, or if the end of the one before is that same token."""
+        start = self.tokenizer.prompt_start
+        is_started = self._follows_document and start == (self.tokenizer.end_of_text,)
+        return array("i", () if is_started or tuple(first[: len(start)]) == start else start)
+
+    def _ending(self, last: array) -> array:
+        """Nothing, if the document spells its own end."""
         end = self.tokenizer.end_of_text
-        return end in ids[-1:] or (end in ids[-2:-1] and not self.tokenizer.decode(ids[-1:]).strip())
+        is_ended = self._reads_specials and (
+            end in last[-1:] or (end in last[-2:-1] and not self.tokenizer.decode(last[-1:]).strip())
+        )
+        return array("i", () if end is None or is_ended else [end])
 
     def _bytes_within(self, piece: _Piece, tokens: int) -> int:
         if not tokens:

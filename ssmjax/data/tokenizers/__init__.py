@@ -73,6 +73,8 @@ def load_tokenizer(folder: Path) -> Tokenizer:
             setattr(tokenizer, name, ids)
         if isinstance(tokenizer, SubwordTokenizer):
             tokenizer.chat_template = msgspec.convert(saved.get("chat_template"), ChatTemplate | None)
+        tokenizer.starts_documents = msgspec.convert(saved.get("starts_documents", False), bool)
+        tokenizer.generation = msgspec.convert(saved.get("generation", {}), dict[str, Any])
         tokenizer.is_stored = True
         return tokenizer
     except (ValueError, LookupError, TypeError, AttributeError, msgspec.ValidationError) as error:

@@ -4,7 +4,7 @@ import dataclasses
 import hashlib
 import json
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -27,11 +27,14 @@ class Tokenizer(ABC):
     name: str
     vocabulary_size: int
     end_of_text: int | None = None
-    # Only an imported model brings these two.
+    # Only an imported model brings these three.
     prompt_start: tuple[int, ...] = ()  # what comes before every prompt
     other_endings: tuple[int, ...] = ()  # they end a reply, as `end_of_text` does
-    is_stored = False  # whether ssmjax saved it, so that those two are known
-    chat_template: ChatTemplate | None = None  # no part of the fingerprint, since it changes no text's ids
+    starts_documents = False  # whether `prompt_start` also comes before every document of a corpus
+    is_stored = False  # whether ssmjax saved it, so that those three are known
+    # These two are no part of the fingerprint, since they change no text's ids.
+    chat_template: ChatTemplate | None = None
+    generation: Mapping[str, Any] = {}  # the model's own sampling settings, as generation_config.json names them
 
     def encode(self, text: str) -> np.ndarray:
         """The int32 ids of `text`, which is first normalised as data files are."""
@@ -60,10 +63,6 @@ class Tokenizer(ABC):
     def stream(self, after: ArrayLike = ()) -> "TextStream":
         """A decoder for the ids that follow those of `after`."""
         return TextStream(self, np.asarray(after, dtype=np.int64).tolist())
-
-    def is_unfinished(self, ids: list[int], text: str) -> bool:
-        """Whether later ids could still change `text`, which is what `ids` decode to."""
-        return text.endswith("\ufffd")
 
     @cached_property
     def newline(self) -> int | None:
@@ -95,11 +94,13 @@ class Tokenizer(ABC):
         folder.mkdir(parents=True, exist_ok=True)
         description = {"format": FORMAT_VERSION, "name": self.name, **self._identity()}
         description |= {"chat_template": dataclasses.asdict(self.chat_template)} if self.chat_template else {}
+        description |= {"generation": self.generation} if self.generation else {}
         write_atomically(folder / DESCRIPTION_FILE, json.dumps(description, indent=2).encode())
 
     def _identity(self) -> dict[str, Any]:
-        """Empty lists are left out, so that a tokenizer without such ids keeps its fingerprint."""
-        return self._content() | {name: ids for name in SPECIAL_IDS if (ids := getattr(self, name))}
+        """What is unset is left out, so that a tokenizer without it keeps its fingerprint."""
+        brought = {name: getattr(self, name) for name in (*SPECIAL_IDS, "starts_documents")}
+        return self._content() | {name: value for name, value in brought.items() if value}
 
     @abstractmethod
     def byte_lengths(self) -> np.ndarray | None:
@@ -129,7 +130,7 @@ class TextStream:
         # A character has at most four bytes, so all but the last three ids can usually be shown.
         for end in range(len(self._held), max(0, len(self._held) - 4), -1):
             ready = self._held[:end]
-            if (text := self._text_of(ready)) and not self._tokenizer.is_unfinished(ready, text):
+            if (text := self._text_of(ready)) and not text.endswith("\ufffd"):
                 self._shown, self._held = ready, self._held[end:]
                 return text
         return ""

@@ -11,7 +11,7 @@ from ssmjax.formats.text import normalise
 
 def with_characters(tokenizer: CharacterTokenizer, characters: Iterable[str]) -> Tokenizer:
     new = sorted(set(characters) - set(tokenizer.characters))
-    return CharacterTokenizer(tokenizer.characters + "".join(new)) if new else tokenizer
+    return inheriting(CharacterTokenizer(tokenizer.characters + "".join(new)), tokenizer) if new else tokenizer
 
 
 def with_tokens(tokenizer: Tokenizer, spellings: Sequence[str], special: bool = False) -> Tokenizer:
@@ -46,8 +46,8 @@ def with_tokens(tokenizer: Tokenizer, spellings: Sequence[str], special: bool = 
 
 
 def inheriting(larger: Tokenizer, earlier: Tokenizer) -> Tokenizer:
-    """With the chat format, and the ids that start and end a text, of the model that `earlier` belongs to."""
-    for name in (*SPECIAL_IDS, "chat_template"):
+    """With the chat format, the sampling settings, and the start and end tokens of `earlier`."""
+    for name in (*SPECIAL_IDS, "starts_documents", "chat_template", "generation"):
         setattr(larger, name, getattr(earlier, name))
     if earlier.end_of_text is not None:
         larger.end_of_text = earlier.end_of_text

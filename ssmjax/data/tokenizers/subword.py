@@ -125,11 +125,6 @@ class SubwordTokenizer(Tokenizer):
         shared = sum(1 for _ in itertools.takewhile(lambda column: len(set(column)) == 1, columns))
         return ids[: len(ids) - len(alone) + shared], [np.array(it[shared:], np.int32) for it in joined]
 
-    def is_unfinished(self, ids: list[int], text: str) -> bool:
-        # One invalid byte turns a whole run of byte tokens into U+FFFD, so wait for the run to end.
-        in_run = _BYTE_TOKEN.fullmatch(self._inner.id_to_token(ids[-1]) or "")
-        return bool(in_run) or super().is_unfinished(ids, text)
-
     def token_bytes(self, token: int) -> bytes:
         if "\ufffd" in self.decode([token]):
             if _BYTE_TOKEN.fullmatch(spelling := self._inner.id_to_token(token)):
@@ -157,7 +152,10 @@ class SubwordTokenizer(Tokenizer):
         write_atomically(folder / DEFINITION_FILE, self.definition.encode())
 
     def _decode(self, ids: np.ndarray) -> str:
-        return self._inner.decode(ids.tolist(), skip_special_tokens=False)
+        text = self._inner.decode(ids.tolist(), skip_special_tokens=False)
+        if "\ufffd" not in text or self._inner.decoder is None:
+            return text
+        return self._inner.decoder.decode(_with_valid_bytes(filter(None, map(self._inner.id_to_token, ids.tolist()))))
 
     def _content(self) -> dict[str, Any]:
         canonical = json.dumps(json.loads(self.definition), sort_keys=True)
@@ -175,6 +173,18 @@ def download_definition(repository: str) -> Path:
             f"{repository} is not a local path, and its {DEFINITION_FILE} did not come from the hub "
             f"({type(error).__name__}). Check the name, your connection and, for a gated model, HF_TOKEN."
         ) from error
+
+
+def _with_valid_bytes(spellings: Iterable[str]) -> list[str]:
+    """The library turns a whole run of byte tokens into U+FFFD if one is invalid. Here only the invalid ones are."""
+    mended: list[str] = []
+    for are_bytes, run in itertools.groupby(spellings, lambda spelling: bool(_BYTE_TOKEN.fullmatch(spelling))):
+        if are_bytes:
+            text = bytes(int(spelling[3:5], 16) for spelling in run).decode(errors="replace")
+            mended += [f"<0x{byte:02X}>" for byte in text.encode()]
+        else:
+            mended += run
+    return mended
 
 
 def _break_long_runs(texts: Iterable[str]) -> Iterator[str]:
