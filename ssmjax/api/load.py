@@ -58,11 +58,12 @@ def load(
     start_devices()
     with blaming(folder.path / MANIFEST):
         model = without_kernels(build_model(settings, tokenizer.vocabulary_size))
+    saved.weights = merged(saved.weights)
     saved.check_shapes(model.plan())
     model = for_stored_run(model, settings, reporter.note)
     held_out = functools.partial(_held_out, RunFolder(folder.path.absolute()), settings, tokenizer, reporter)
     return TrainedModel(
-        model, merged(saved.weights), tokenizer, settings, saved.progress, origin(folder), folder.path, held_out
+        model, saved.weights, tokenizer, settings, saved.progress, origin(folder), folder.path, held_out
     )
 
 

@@ -1,8 +1,10 @@
 """What the loop needs of an objective."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import ClassVar, NamedTuple
+from types import MappingProxyType
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 from jaxtyping import Array
@@ -20,10 +22,18 @@ Terms = dict[str, Mean]
 Baselines = dict[str, dict[str, float]]  # term -> what a simple predictor scores on it, by name
 
 
+class FrozenModel(NamedTuple):
+    """A model among an objective's `frozen_weights`, as the objective gets it back."""
+
+    model: LanguageModel
+    params: Params
+
+
 class Context(NamedTuple):
     key: Array  # different for every batch
     state: State  # carried from the batch before, or None for a fresh one
     training: bool
+    frozen: Mapping[str, Any] = MappingProxyType({})  # the objective's `frozen_weights`, on the devices
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -53,8 +63,29 @@ class Objective(ABC):
         """The parts that it reads."""
         return model.language_parts()
 
+    def frozen_weights(self, model: LanguageModel) -> Mapping[str, Any]:
+        """Weights of its own, by name: a loaded model such as a teacher, or dictionaries of arrays.
+
+        They come back as `context.frozen[name]`, where a model has `.model` and `.params`.
+        """
+        return {}
+
+    def tokens_read(self, batch: Batch) -> tuple[Array, Array | None]:
+        """The tokens and resets of its only call of the model, which starts from `context.state`.
+
+        Define it, and `optimizer.sparse_tables` can update just the rows that those tokens use.
+        """
+        raise NotImplementedError
+
+    def declares_tokens(self) -> bool:
+        return type(self).tokens_read is not Objective.tokens_read
+
+    def suits(self, model: LanguageModel) -> bool:
+        """Whether the model can do what it asks."""
+        return isinstance(model, self.model_kind)
+
     def can_score(self, model: LanguageModel, params: Params) -> bool:
-        return isinstance(model, self.model_kind) and all(name in params for name in self.parts(model))
+        return self.suits(model) and all(name in params for name in self.parts(model))
 
     def baselines(self, means: dict[str, np.ndarray], held_out: HeldOut) -> Baselines:
         return count_baselines(held_out, next_token=1) if "next_token" in means else {}

@@ -11,10 +11,12 @@ from jaxtyping import Array
 from ssmjax.arrays import Batch, Params
 from ssmjax.data.counts import HeldOut
 from ssmjax.data.feeds import Batches
+from ssmjax.errors import UserError
 from ssmjax.hardware.hosts import to_host
-from ssmjax.models.adapters import ADAPTERS, applied
+from ssmjax.models.adapters import ADAPTERS
 from ssmjax.models.contract import LanguageModel
 from ssmjax.objectives.contract import Context, Objective, Terms
+from ssmjax.objectives.frozen import OF_OBJECTIVE, call_objective, load_frozen, pack
 from ssmjax.reporting import Reporter
 
 Scores = dict[str, dict[str, Any]]  # term -> {"value": float, "baselines": {name: float}}
@@ -26,8 +28,15 @@ def score(
     """The float64 mean of each term that had anything to score."""
     if not batches.total:
         return {}
-    parts = (*objective.parts(model), ADAPTERS)
+    parts = (*objective.parts(model), ADAPTERS, OF_OBJECTIVE)
     params = {name: params[name] for name in params if name in parts}
+    if OF_OBJECTIVE not in params:  # as when a stored run is scored, which must not need its teacher
+        try:
+            entries = load_frozen(objective, model)
+        except (UserError, OSError) as error:
+            reporter.warn(f"The terms of {type(objective).__name__} are left out, for want of its weights: {error}")
+            return {}
+        params |= {OF_OBJECTIVE: jax.device_put(pack(entries, model, params))} if entries else {}
     sums: dict[str, np.ndarray] = {}
     weights: dict[str, float] = {}
     with reporter.task("evaluating", batches.total) as advance:
@@ -65,4 +74,4 @@ def score_each_source(held_out: HeldOut, scores_of: Callable[[HeldOut], Scores])
 @functools.partial(jax.jit, static_argnums=(0, 1))
 def _terms(model: LanguageModel, objective: Objective, params: Params, batch: Batch, key: Array) -> Terms:
     context = Context(jax.random.wrap_key_data(key, impl="threefry2x32"), None, training=False)
-    return objective(model, applied(model, params), batch, context)[0]
+    return call_objective(objective, model, params, batch, context)[0]

@@ -73,7 +73,7 @@ def plain(weights: Any) -> Any:
         return {name: plain(weight) for name, weight in weights.items()}
     if isinstance(weights, Stored):
         return weights.plain()
-    return weights.astype(jnp.float32) if weights.dtype == jnp.bfloat16 else weights
+    return weights.astype(jnp.float32) if getattr(weights, "dtype", None) == jnp.bfloat16 else weights
 
 
 def columns(weight: Weight, start: int, stop: int) -> Weight:

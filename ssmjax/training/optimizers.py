@@ -49,9 +49,9 @@ def without_rates(settings: OptimizerSettings) -> OptimizerSettings:
 
 
 def build_optimizer(
-    settings: OptimizerSettings, model: LanguageModel, rates: Rates | None = None, rows_only: bool = False
+    settings: OptimizerSettings, model: LanguageModel, rates: Rates | None = None, undecayed: str | None = None
 ) -> optax.GradientTransformation:
-    """At these rates, or else at the peak ones. With `rows_only`, it sees part of the n-gram tables and decays none."""
+    """At these rates, or else at the peak ones. The `undecayed` weight is a table that it sees only part of."""
     settings, rates, plan = settings.written_out(), rates or Rates.of(settings), arrays.flatten(model.plan())
     if settings.name not in _BUILT_IN:
         return _plugged_in(settings, rates)
@@ -66,8 +66,8 @@ def build_optimizer(
             return update + rate * rates.decay * x if rate and is_matrix else update
 
         each = choose(params, settings.weight_decay, settings.adam_weight_decay)
-        if rows_only:
-            each["embedding"]["ngrams"] = 0
+        if undecayed:
+            each = arrays.merge(each, arrays.unflatten({undecayed: 0}))
         return jax.tree.map(decayed, each, updates, params)
 
     moments, decay = optax.scale_by_adam(settings.beta1, settings.beta2, settings.epsilon), optax.stateless(add_decay)

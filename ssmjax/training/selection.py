@@ -17,9 +17,9 @@ from ssmjax.settings.schema import StageSettings
 
 def select(settings: StageSettings, model: LanguageModel, objective: Objective) -> tuple[tuple[str, ...], ...]:
     """The weights that the stage trains or puts adapters on, and the others that its objective reads."""
-    if not isinstance(model, objective.model_kind):
+    if not objective.suits(model):
         raise UserError(
-            f"The objective {settings.objective['name']} is for a {objective.model_kind.__name__} model. "
+            f"The objective {settings.objective['name']} is for another kind of model. "
             f"Give stage {settings.name} another, such as next_token."
         )
     plan, parts = model.plan(), objective.parts(model)

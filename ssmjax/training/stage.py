@@ -4,7 +4,7 @@ import copy
 import dataclasses
 import functools
 import zlib
-from typing import Any, cast
+from typing import Any
 
 import jax
 import numpy as np
@@ -16,18 +16,18 @@ from ssmjax.data.run_data import RunData
 from ssmjax.errors import UserError
 from ssmjax.hardware.hosts import own_copies, to_host
 from ssmjax.hardware.mesh import Placement, place
-from ssmjax.models.adapters import ADAPTERS, adapter_plan, applied, in_bf16, merged
+from ssmjax.models.adapters import ADAPTERS, adapter_plan, merged
 from ssmjax.models.contract import LanguageModel
-from ssmjax.models.parameters import draw
-from ssmjax.models.ssm import SSM
+from ssmjax.models.parameters import Parameter, draw
+from ssmjax.models.storage import for_model, in_bf16, large_matrices
 from ssmjax.objectives.contract import Objective
-from ssmjax.objectives.language import NextToken
+from ssmjax.objectives.frozen import OF_OBJECTIVE, load_frozen, pack
 from ssmjax.objectives.registry import build_objective
 from ssmjax.settings.schema import OptimizerSettings, Settings, StageSettings
-from ssmjax.training.optimizers import Rates, build_optimizer, initial_state, is_decoupled, peak_rate, without_rates
+from ssmjax.training.optimizers import Rates, build_optimizer, initial_state, peak_rate, without_rates
 from ssmjax.training.schedules import decay_factor, in_steps, learning_rate_factor
 from ssmjax.training.selection import parts_of, select
-from ssmjax.training.sparse import on_used_rows
+from ssmjax.training.sparse import on_used_rows, sparse_table
 from ssmjax.training.step import RepeatedInput, Step, StepInput, TrainState, build_step, repeat
 
 
@@ -39,15 +39,21 @@ def trainable_parts(settings: StageSettings, model: LanguageModel, objective: Ob
 # JAX compiles again for each new function, so runs that differ only in their rates, seed or steps share this one.
 @functools.lru_cache(16)
 def _step_function(
-    model: LanguageModel, objective: Objective, optimizer: OptimizerSettings, expand: Any, trains_tables: bool
+    model: LanguageModel, objective: Objective, optimizer: OptimizerSettings, expand: Any, table: str | None
 ) -> Step:
-    # Another objective might read other rows, and a plug-in's state need not have a row for each of the table's.
-    is_sparse = optimizer.sparse_tables and trains_tables and type(objective) is NextToken and is_decoupled(optimizer)
-    is_sparse = is_sparse and type(model) is SSM and model.ngrams > 0
-    optimizer_at = functools.partial(build_optimizer, optimizer, model, rows_only=is_sparse)
+    """`table` is updated only in the rows that a batch uses."""
+    optimizer_at = functools.partial(build_optimizer, optimizer, model, undecayed=table)
     step = build_step(model, objective, optimizer_at, optimizer)
-    step = on_used_rows(step, cast(SSM, model), optimizer) if is_sparse else step
+    step = on_used_rows(step, model, objective, optimizer, table) if table else step
     return step if expand is None else repeat(step, expand)
+
+
+def _matrices_to_adapt(model: LanguageModel, chosen: tuple[str, ...]) -> dict[str, Parameter]:
+    matrices = arrays.flatten(arrays.split(large_matrices(model), chosen)[0])
+    if not matrices:
+        named = ", ".join(chosen[:3]) + ", ..." * (len(chosen) > 3)
+        raise UserError(f"Adapters need matrices, and {named} has none. Leave adapter_rank out.")
+    return matrices
 
 
 class Stage:
@@ -60,9 +66,10 @@ class Stage:
         self.settings = dataclasses.replace(settings, objective=written_out, optimizer=settings.optimizer.written_out())
         self.trainable, self.frozen = select(settings, model, objective)
         self.parts = objective.parts(model)
-        self.plan, self._adapted, rank = model.plan(), self.trainable, settings.adapter_rank
+        self.plan, rank = model.plan(), settings.adapter_rank
+        self._adapted = _matrices_to_adapt(model, self.trainable) if rank else {}
         if rank:
-            self.plan = self.plan | {ADAPTERS: adapter_plan(model, self.trainable, rank)}
+            self.plan = self.plan | {ADAPTERS: adapter_plan(self._adapted, rank)}
             self.trainable, self.frozen, self.parts = (ADAPTERS,), self.parts, (*self.parts, ADAPTERS)
         self.trained_parts = parts_of(self.trainable)
         by_default = model.precision if rank else "fp32"
@@ -71,6 +78,10 @@ class Stage:
             raise UserError(f"Stage {settings.name} can neither carry nor reset state. Set that for other stages only.")
         if settings.carry_state and model.context_limit():
             raise UserError("A model with a limited context cannot carry its state on. Leave carry_state out.")
+
+        self._of_objective = load_frozen(objective, model)
+        for name, entry in self._of_objective.items():
+            data.hashes[f"frozen {name} of stage {settings.name}"] = entry.digest
 
         # Seeded by the stage's name, so that it sees the same batches when it runs alone.
         self._entropy = [run.seed, zlib.crc32(settings.name.encode())]
@@ -108,6 +119,25 @@ class Stage:
             return ()
         unread = [part for part in weights if part not in self.parts]
         return (*(name for name in self.frozen if name.partition(".")[0] in weights), *unread)
+
+    def objective_bytes(self) -> tuple[int, int]:
+        """What its objective's weights take on the host, and the least that they add on the devices."""
+        on_host = sum(it.nbytes for entry in self._of_objective.values() for it in entry.weights.values())
+        shared_at_most = 4 * arrays.count(arrays.split(self.plan, self.frozen)[0])
+        return on_host, max(0, on_host - shared_at_most) // (2 if self.holds_bf16 else 1)
+
+    def notes(self) -> list[str]:
+        """What to tell the user about its weights before training."""
+        name, lines = self.settings.name, []
+        if self._adapted:
+            count, held = arrays.count(self.plan[ADAPTERS]), "bf16" if self.holds_bf16 else "fp32"
+            lines.append(f"Stage {name} trains {count:,} weights of adapters. The rest are frozen in {held}.")
+        if self._sparse_table() and not self.objective.declares_tokens():
+            lines.append(
+                f"Stage {name} updates whole tables in spite of optimizer.sparse_tables, "
+                "because its objective has no tokens_read."
+            )
+        return lines
 
     def lr_factor(self, step: int) -> float:
         return learning_rate_factor(self.settings.schedule, step, self.settings.steps)
@@ -153,14 +183,17 @@ class Stage:
         return merged(arrays.merge(weights, to_host(arrays.split(params, self.trainable)[0])))
 
     def for_decoding(self, params: Params) -> Params:
-        """The language parts of the weights on the devices, as the model takes them."""
-        return applied(self.model, arrays.split(params, (*self.model.language_parts(), ADAPTERS))[0])
+        """The language parts as the model takes them. On one device, so that decoding starts no collective."""
+        params = arrays.split(params, (*self.model.language_parts(), ADAPTERS))[0]
+        if jax.process_count() > 1:
+            params = to_host(params)
+        return for_model(self.model, jax.device_put(params, jax.local_devices()[0]))
 
     def complete(self, weights: Params) -> Params:
         """`weights`, plus fresh ones for whatever this stage needs and they lack."""
         needed = {name: self.plan[name] for name in self.parts if name in self.trained_parts or name not in weights}
         if rank := self.settings.adapter_rank:
-            needed[ADAPTERS] = adapter_plan(self.model, self._adapted, rank, weights)
+            needed[ADAPTERS] = adapter_plan(self._adapted, rank, weights)
         return draw(needed, self._seed, weights)
 
     def trace(self, weights: Params, inputs: StepInput | RepeatedInput | None = None) -> Any:
@@ -168,18 +201,20 @@ class Stage:
         inputs = inputs or self._inputs([self.feed.largest(self.layout)], 1)
         shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), (*self._arguments(weights), inputs))
         if self.holds_bf16:
-            shapes = shapes[0], jax.eval_shape(functools.partial(in_bf16, self.model), shapes[1]), shapes[2]
+            shapes = shapes[0], jax.eval_shape(self._in_bf16, shapes[1]), shapes[2]
         everywhere: Any = self.placement.everywhere
         state, frozen = self._shardings(*shapes[:2])
         rows: Any = self.placement.by_rows if self._steps_per_call == 1 else self.placement.by_rows_of_steps
         given: Any = StepInput(rows, everywhere, everywhere)
         given = given if self._steps_per_call == 1 else RepeatedInput(given, everywhere, everywhere)
-        optimizer, trains_tables = (
-            without_rates(self.settings.optimizer),
-            "ngrams" in shapes[0].params.get("embedding", ()),
+        table = self._sparse_table() if self.objective.declares_tokens() else None
+        step = jax.jit(
+            _step_function(self.model, self.objective, without_rates(self.settings.optimizer), self._expand, table),
+            in_shardings=(state, frozen, given),
+            out_shardings=(state, everywhere),
+            donate_argnums=0,
+            keep_unused=bool(self._of_objective),  # what it leaves unread of a teacher takes memory too
         )
-        step = _step_function(self.model, self.objective, optimizer, self._expand, trains_tables)
-        step = jax.jit(step, in_shardings=(state, frozen, given), out_shardings=(state, everywhere), donate_argnums=0)
         with self.placement.splitting_rows():
             return step.trace(*shapes)
 
@@ -192,7 +227,7 @@ class Stage:
             state = state._replace(**rest)
         else:
             state = state._replace(optimizer=initial_state(self.settings.optimizer, self.model, state.params, True))
-        frozen = in_bf16(self.model, frozen) if self.holds_bf16 else frozen
+        frozen = self._in_bf16(frozen) if self.holds_bf16 else frozen
         return place((state, frozen), self._shardings(state, frozen))
 
     def _arguments(self, weights: Params) -> tuple[TrainState, Params]:
@@ -200,8 +235,18 @@ class Stage:
         if self.settings.carry_state:
             fresh = self.model.initial_state(self.micro_batch)
             carried = jax.tree.map(lambda x: np.broadcast_to(x, (self.layout.pieces, *x.shape)), fresh)
-        frozen = arrays.split(weights, self.frozen)[0]
+        frozen = arrays.split(weights, (*self.frozen, OF_OBJECTIVE))[0]
+        if self._of_objective and OF_OBJECTIVE not in frozen:
+            frozen[OF_OBJECTIVE] = pack(self._of_objective, self.model, frozen, self.holds_bf16)
         return TrainState(params, initial_state(self.settings.optimizer, self.model, params, False), carried), frozen
+
+    def _in_bf16(self, frozen: dict[str, Any]) -> Params:
+        of_objective = {OF_OBJECTIVE: frozen[OF_OBJECTIVE].in_bf16()} if self._of_objective else {}
+        return in_bf16(self.model, frozen) | of_objective
+
+    def _sparse_table(self) -> str | None:
+        trained = arrays.flatten(arrays.split(self.plan, self.trainable)[0])
+        return sparse_table(self.model, self.settings.optimizer, trained)
 
     def _shardings(self, state: TrainState, frozen: Params) -> tuple[TrainState, Params]:
         params, optimizer, frozen = self.placement.of_weights((state.params, state.optimizer, frozen))

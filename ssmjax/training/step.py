@@ -11,9 +11,9 @@ from jax.typing import ArrayLike
 from jaxtyping import Array
 
 from ssmjax.arrays import Batch, Params, State, merge
-from ssmjax.models.adapters import applied
 from ssmjax.models.contract import LanguageModel
 from ssmjax.objectives.contract import Context, Objective, Terms
+from ssmjax.objectives.frozen import call_objective
 from ssmjax.settings.schema import OptimizerSettings
 from ssmjax.training.optimizers import Rates
 
@@ -52,7 +52,7 @@ def build_step(
     def step(state: TrainState, frozen: Params, inputs: StepInput) -> tuple[TrainState, dict[str, Array]]:
         def loss(params: Params, batch: Batch, key: Array, carried: State) -> tuple[Array, tuple[Terms, State]]:
             context = Context(jax.random.wrap_key_data(key, impl="threefry2x32"), carried, training=True)
-            terms, onward = objective(model, applied(model, merge(frozen, params)), batch, context)
+            terms, onward = call_objective(objective, model, merge(frozen, params), batch, context)
             reported = {name: term for name, term in terms.items() if not name.startswith("_")}
             return terms["loss"].value, (reported, None if carried is None else onward)
 

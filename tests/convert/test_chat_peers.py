@@ -46,11 +46,11 @@ def test_an_export_has_the_adapters_and_our_template(name, corpus, chats, tmp_pa
     import jax
     from transformers import AutoModelForCausalLM, AutoTokenizer
 
-    from ssmjax.models.adapters import applied
+    from ssmjax.models.storage import for_model
 
     def unmerged(training):
         ids = prompt_ids(training.tokenizer, read_messages(messages))[None]
-        found[:] = ids, jax.device_get(training.model(applied(training.model, training.params), ids)[0])
+        found[:] = ids, jax.device_get(training.model(for_model(training.model, training.params), ids)[0])
 
     found, messages = [], [{"role": role, "content": "say cat"} for role in ("system", "user", "assistant", "user")]
     source = ssmjax.new_model("transformer-small", data=corpus, settings=SMALL | {"data.tokenizer": name})

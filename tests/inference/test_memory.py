@@ -7,8 +7,9 @@ import pytest
 import ssmjax
 from ssmjax import arrays
 from ssmjax.data.tokenizers import named_tokenizer
-from ssmjax.inference import decoding, holding, sampling
+from ssmjax.inference import decoding, sampling
 from ssmjax.inference.sampling import Sampling, complete
+from ssmjax.models import storage
 from ssmjax.models.modern import Modern
 from ssmjax.models.ssm import SSM
 from ssmjax.serving.engine import Busy
@@ -25,8 +26,8 @@ def leave_room(monkeypatch, model, states):
 
 @pytest.fixture
 def always_rounding(monkeypatch):
-    monkeypatch.setattr(holding, "_FEWEST_WEIGHTS", 0)
-    monkeypatch.setattr(holding, "has_native_bf16", lambda: True)
+    monkeypatch.setattr(storage, "_FEWEST_WEIGHTS", 0)
+    monkeypatch.setattr(storage, "has_native_bf16", lambda: True)
 
 
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])
@@ -41,7 +42,7 @@ def test_drawing_tokens_copies_neither_the_cache_nor_the_weights(precision):
 @pytest.mark.numerical
 def test_weights_that_are_held_in_bf16_are_used_where_they_lie(always_rounding):
     model = Modern(vocabulary_size=4096, depth=1, width=128, heads=2, context=16, precision="bf16")
-    held, one = holding.hold(model, random_params(model)), np.ones(1, np.float32)
+    held, one = storage.cast_for_decoding(model, random_params(model)), np.ones(1, np.float32)
     arguments = held, one.astype(np.int32), model.initial_state(1), one[None], 1, one, None, None
     scratch = decoding.draw_tokens.lower(model, 4096, *arguments).compile().memory_analysis().temp_size_in_bytes
     assert scratch < held["head"]["weight"].nbytes / 2
@@ -53,7 +54,7 @@ def test_weights_that_are_held_in_bf16_give_the_logits_of_their_values(always_ro
     plugins.trust({"model.mixers": [DELTA]})
     mixers = ("mamba2", "attention", DELTA)
     model = Modern(vocabulary_size=99, depth=3, width=64, heads=2, context=16, mixers=mixers, precision="bf16")
-    held = holding.hold(model, random_params(model))
+    held = storage.cast_for_decoding(model, random_params(model))
     rounded = {name for name, it in arrays.flatten(held).items() if it.dtype == jax.numpy.bfloat16}
     assert {"head.weight", "block_0.output", "block_1.qkv", "block_2.up"} <= rounded
     assert not any("mixer." in name or "embedding" in name or "norm" in name for name in rounded)

@@ -9,7 +9,7 @@ import pytest
 
 import ssmjax
 from ssmjax import UserError, arrays
-from ssmjax.models import adapters
+from ssmjax.models import adapters, storage
 from ssmjax.models.adapters import ADAPTERS
 from ssmjax.models.parameters import draw
 from tests.support import DELTA, SMALL, SMALL_DLM, SMALL_GPT, SMALL_SSM, assert_same_run, random_params
@@ -46,10 +46,10 @@ def tune(source, corpus, out, callbacks=(), recipe=RECIPE, **settings):
 def test_the_factors_act_as_the_sum_does_and_start_as_nothing(name, corpus):
     source, random = source_model(name, corpus), np.random.default_rng(0)
     model, params, tokens = source.model, source.params, random.integers(0, 100, (2, 12))
-    fresh = draw({ADAPTERS: adapters.adapter_plan(model, model.language_parts(), 3)}, 0)
+    fresh = draw({ADAPTERS: adapters.adapter_plan(storage.large_matrices(model), 3)}, 0)
     assert arrays.digest(adapters.merged(params | fresh)) == arrays.digest(params)
     moved = jax.tree.map(lambda x: x + 0.1 * random.standard_normal(x.shape, np.float32), fresh)
-    logits = jax.jit(lambda params: model(adapters.applied(model, params), tokens)[0])
+    logits = jax.jit(lambda params: model(storage.for_model(model, params), tokens)[0])
     summed = logits(adapters.merged(params | moved))
     assert np.abs(summed - logits(params)).max() > 0.01
     np.testing.assert_allclose(logits(params | moved), summed, atol=1e-4)

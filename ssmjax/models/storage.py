@@ -1,0 +1,71 @@
+"""How a model's weights are stored on a device: plain, in bf16, with adapters, or laid out for decoding.
+
+What each `Parameter` declares decides its form. `ops/products.py` computes with any of them.
+"""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from ssmjax import arrays
+from ssmjax.arrays import Params
+from ssmjax.hardware.devices import has_native_bf16
+from ssmjax.models.adapters import attached
+from ssmjax.models.contract import LanguageModel
+from ssmjax.models.parameters import Parameter
+from ssmjax.ops.products import plain
+
+_FEWEST_WEIGHTS = 2**24  # a smaller model stays in a processor's cache, and gains nothing from bf16
+
+
+def large_matrices(model: LanguageModel) -> dict[str, Parameter]:
+    """The weights that may be stored in another form: the hidden matrices, and those that hold the tokens."""
+    matrices = {name: it for name, it in arrays.flatten(model.plan()).items() if len(it.shape) == 2}
+    if all(it.token_axis is None for it in matrices.values()):
+        matrices = {name: _with_token_axis(it, model.vocabulary_size) for name, it in matrices.items()}
+    return {name: it for name, it in matrices.items() if it.hidden_matrix or it.token_axis is not None}
+
+
+def _with_token_axis(matrix: Parameter, vocabulary_size: int) -> Parameter:
+    """For a model that declares none, it is the axis of the vocabulary's size."""
+    if matrix.hidden_matrix or vocabulary_size not in matrix.shape:
+        return matrix
+    return dataclasses.replace(matrix, token_axis=matrix.shape.index(vocabulary_size))
+
+
+def in_bf16(model: LanguageModel, params: Params) -> Params:
+    """Frozen weights at half the size."""
+    weights = arrays.flatten(params)
+    rounded = {name: weights[name].astype(jnp.bfloat16) for name in large_matrices(model) if name in weights}
+    return arrays.merge(params, arrays.unflatten(rounded))
+
+
+def for_model(model: LanguageModel, params: Params) -> Params:
+    """Stored weights as the model computes with them. One that does its own arithmetic gets float32 arrays."""
+    if not _takes(model):
+        return plain(attached(params))
+    # A product with a bf16 weight would round its input too.
+    weights = arrays.flatten(attached(params if model.precision == "bf16" else plain(params)))
+    return arrays.unflatten({name: plain(it) if ".mixer." in name else it for name, it in weights.items()})
+
+
+def _takes(model: LanguageModel) -> bool:
+    return hasattr(model, "design")
+
+
+def cast_for_decoding(model: LanguageModel, params: Params) -> Params:
+    """On the device. Reading weights is most of a token's time, so those that every product would round are in bf16."""
+    if not (_takes(model) and model.precision == "bf16" and has_native_bf16()):
+        return jax.device_put(params)
+    weights, matrices = arrays.flatten(params), large_matrices(model)
+    # Looking a token up rounds nothing, and a Flax module does its own arithmetic.
+    multiplied = {name: weights[name] for name, it in matrices.items() if it.token_axis != 0 and not it.inner_name}
+    if not any(it.token_axis == 1 for it in matrices.values()):  # a tied head gets a copy, turned as it is read
+        (table,) = (name for name, it in matrices.items() if it.token_axis == 0)
+        multiplied["head.weight"] = weights[table].T
+    if sum(it.size for it in multiplied.values()) < _FEWEST_WEIGHTS:
+        return jax.device_put(params)
+    rounded = {name: np.asarray(it, jnp.bfloat16, order="C") for name, it in multiplied.items()}
+    return jax.device_put(arrays.merge(params, arrays.unflatten(rounded)))
