@@ -10,11 +10,11 @@ from ssmjax.convert.privacy import restrict, without_folders
 from ssmjax.data.tokenizers.base import DESCRIPTION_FILE
 from ssmjax.errors import UserError
 from ssmjax.files import local_path
-from ssmjax.pages.outline import EXPORT
 from ssmjax.pages.reports import whole_page
 from ssmjax.pages.run_view import RunView
-from ssmjax.pages.safe_files import own_file, read_object
 from ssmjax.runs.manifest import Manifest
+from ssmjax.runs.reader import EXPORT
+from ssmjax.runs.safe_files import own_file, read_object
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from ssmjax.pages.metric_log import StageLog
+from ssmjax.runs.metric_log import StageLog
 
 _RECENT_STEPS = 100
 _PAUSES = ("evaluation_seconds", "sample_seconds", "save_seconds")

@@ -3,9 +3,9 @@
 import hashlib
 from pathlib import Path
 
-from ssmjax.pages.outline import EXPORT
-from ssmjax.pages.safe_files import modified_at, read_object
 from ssmjax.runs import manifest
+from ssmjax.runs.reader import EXPORT
+from ssmjax.runs.safe_files import modified_at, read_object
 
 
 def site_identity(first_place: Path, folder: Path, serving: bool) -> str:

@@ -9,8 +9,8 @@ from typing import Annotated, Any
 from msgspec import Meta
 
 from ssmjax.errors import UserError
-from ssmjax.pages.metric_blocks import Step
-from ssmjax.pages.safe_files import conform, fitting, own_file, read_object, replace_file
+from ssmjax.runs.metric_blocks import Step
+from ssmjax.runs.safe_files import conform, fitting, own_file, read_object, replace_file
 
 NAME = "markers.json"
 MOST_MARKERS = 200

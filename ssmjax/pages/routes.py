@@ -17,11 +17,11 @@ from ssmjax.pages import markers
 from ssmjax.pages.assets import POLICY, STATIC, plotly_script
 from ssmjax.pages.ending import Ending
 from ssmjax.pages.identity import site_identity
-from ssmjax.pages.outline import EXPORT, description, outline, runs_in
 from ssmjax.pages.run_view import RunView
-from ssmjax.pages.safe_files import conform, own_file
 from ssmjax.pages.speed import stage_speed
 from ssmjax.runs import groups, manifest
+from ssmjax.runs.reader import EXPORT, description, outline, runs_in
+from ssmjax.runs.safe_files import conform, own_file
 from ssmjax.web.guard import Refusal, json_response, read_json
 
 _LOGS_IN_MEMORY = 16

@@ -8,16 +8,16 @@ from typing import Any
 
 from safetensors import SafetensorError, safe_open
 
-from ssmjax.pages import figures, metric_blocks
+from ssmjax.pages import figures
 from ssmjax.pages.markers import damage, read_markers
-from ssmjax.pages.metric_log import MetricLog
-from ssmjax.pages.outline import description, mapping, newest_snapshot, outline
-from ssmjax.pages.safe_files import modified_at, own_file, own_tree, read_last_objects, read_object
 from ssmjax.pages.series import chart_series
 from ssmjax.pages.token_map import token_map
-from ssmjax.runs import manifest, status
+from ssmjax.runs import manifest, metric_blocks, status
 from ssmjax.runs.logs import SAMPLES
+from ssmjax.runs.metric_log import MetricLog
 from ssmjax.runs.profiles import NAME as PROFILE
+from ssmjax.runs.reader import description, mapping, newest_snapshot, outline
+from ssmjax.runs.safe_files import modified_at, own_file, own_tree, read_last_objects, read_object
 from ssmjax.runs.stored_arrays import UNREADABLE, open_arrays
 
 _SKIM_ABOVE_BYTES = 1 << 24

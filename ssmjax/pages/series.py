@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from ssmjax.pages.metric_log import StageLog
+from ssmjax.runs.metric_log import StageLog
 
 _UNCHARTED = ("step", "tokens_seen", "lr_factor")
 

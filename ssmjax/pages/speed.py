@@ -7,9 +7,9 @@ from typing import Annotated, Any
 
 from msgspec import Meta, Struct
 
-from ssmjax.pages.outline import saved_totals
-from ssmjax.pages.safe_files import fitting, own_file, parse_object
 from ssmjax.runs.logs import METRICS
+from ssmjax.runs.reader import saved_totals
+from ssmjax.runs.safe_files import fitting, own_file, parse_object
 
 _PIECES = 64
 _PIECE_BYTES = 1 << 13

@@ -8,7 +8,7 @@ import numpy as np
 
 from ssmjax.data.tokenizers import load_tokenizer
 from ssmjax.errors import UserError
-from ssmjax.pages.safe_files import own_file, own_tree
+from ssmjax.runs.safe_files import own_file, own_tree
 from ssmjax.runs.stored_arrays import UNREADABLE, open_arrays
 
 _EMBEDDINGS = "manifold.embeddings"

@@ -10,8 +10,7 @@ import numpy as np
 import pytest
 
 import ssmjax
-from ssmjax.api import curves
-from ssmjax.experiments import figures, probe_results
+from ssmjax.experiments import curves, figures, probe_results
 from ssmjax.runs import groups
 from tests.support import SMALL_SSM
 from tests.web.runs import write_run

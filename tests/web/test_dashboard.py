@@ -14,8 +14,9 @@ from safetensors.numpy import load_file
 
 import ssmjax
 from ssmjax import arrays
-from ssmjax.pages import markers, safe_files
+from ssmjax.pages import markers
 from ssmjax.pages.run_view import RunView
+from ssmjax.runs import safe_files
 from tests.support import DATA
 from tests.web.runs import HOSTILE, lines, write_run
 

@@ -1,9 +1,10 @@
 import numpy as np
 import pytest
 
-from ssmjax.pages import metric_blocks, run_view
-from ssmjax.pages.metric_log import MetricLog
+from ssmjax.pages import run_view
 from ssmjax.pages.run_view import RunView
+from ssmjax.runs import metric_blocks
+from ssmjax.runs.metric_log import MetricLog
 from tests.web.runs import append, lines, write_run
 
 

@@ -13,9 +13,9 @@ from ssmjax.errors import RunError, UserError
 from ssmjax.experiments.grid import Trial
 from ssmjax.experiments.workers import Stopped, retire
 from ssmjax.files import RUN_LOCK
-from ssmjax.pages.outline import newest_snapshot, outline
 from ssmjax.reporting import Reporter
 from ssmjax.runs import groups
+from ssmjax.runs.reader import newest_snapshot, outline
 from ssmjax.settings import recipes
 from ssmjax.settings.schema import Settings
 from ssmjax.settings.validation import build

@@ -9,21 +9,20 @@ from typing import Any
 import numpy as np
 
 from ssmjax import arrays
-from ssmjax.api import curves
 from ssmjax.api.evaluate import evaluate
 from ssmjax.api.load import Source, load
 from ssmjax.convert.folders import is_export, origin
 from ssmjax.data.corpus import prepare_to_score
 from ssmjax.errors import UserError, unknown
-from ssmjax.experiments import figures, probe_results, tables
+from ssmjax.experiments import curves, figures, probe_results, tables
 from ssmjax.files import local_path
 from ssmjax.inference.trained import TrainedModel
-from ssmjax.pages.outline import newest_snapshot, runs_in
-from ssmjax.pages.safe_files import read_object
 from ssmjax.reporting import Reporter
 from ssmjax.runs import groups, manifest
 from ssmjax.runs.folder import RunFolder
 from ssmjax.runs.manifest import IMPORTED
+from ssmjax.runs.reader import newest_snapshot, runs_in
+from ssmjax.runs.safe_files import read_object
 from ssmjax.settings import recipes
 from ssmjax.training.budget import awaits_its_steps
 

@@ -9,10 +9,10 @@ from typing import Annotated, Any
 
 from msgspec import Meta
 
-from ssmjax.api.trials import Plan
 from ssmjax.errors import UserError
 from ssmjax.experiments import folders, grid
 from ssmjax.experiments.pool import Pool
+from ssmjax.experiments.trials import Plan
 from ssmjax.experiments.workers import Place, Stopped, places
 from ssmjax.files import local_path
 from ssmjax.reporting import Reporter

@@ -18,9 +18,9 @@ from ssmjax.experiments.figures import Curve, Panel
 from ssmjax.inference.trained import TrainedModel
 from ssmjax.models.contract import LanguageModel
 from ssmjax.ops.losses import cross_entropy
-from ssmjax.pages.metric_log import MetricLog
 from ssmjax.reporting import Reporter
 from ssmjax.runs import groups
+from ssmjax.runs.metric_log import MetricLog
 
 _TIMES_THE_WINDOW = 8
 _FEWEST_EVALUATIONS, _POINTS = 3, 60

@@ -7,10 +7,10 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
-from ssmjax.pages import metric_blocks
-from ssmjax.pages.metric_blocks import Rows
-from ssmjax.pages.safe_files import own_file
+from ssmjax.runs import metric_blocks
 from ssmjax.runs.logs import METRICS
+from ssmjax.runs.metric_blocks import Columns
+from ssmjax.runs.safe_files import own_file
 
 _TAIL_BYTES = 1024
 _BYTES_BETWEEN_MARKS = 1 << 20
@@ -37,17 +37,17 @@ class StageLog:
             self._pieces[name] = [np.concatenate(self._pieces[name])]
         return self._pieces[name][0]
 
-    def extend(self, rows: Rows) -> None:
-        added = len(rows.columns["step"])
-        for name in dict.fromkeys([*self._pieces, *rows.columns]):
+    def extend(self, lines: Columns) -> None:
+        added = len(lines.by_name["step"])
+        for name in dict.fromkeys([*self._pieces, *lines.by_name]):
             if name not in self._pieces:
                 self._pieces[name] = [self.column(name)]
-            values = rows.columns[name] if name in rows.columns else np.full(added, np.nan, np.float32)
+            values = lines.by_name[name] if name in lines.by_name else np.full(added, np.nan, np.float32)
             with np.errstate(over="ignore"):
                 self._pieces[name].append(values if name in _COUNTS else values.astype(np.float32, copy=False))
         self.count += added
-        self.baselines = rows.baselines or self.baselines
-        self.counters |= rows.counters
+        self.baselines = lines.baselines or self.baselines
+        self.counters |= lines.counters
 
     def cut(self, count: int) -> None:
         self._pieces = {name: [self.column(name)[:count]] for name in self.names()}
@@ -69,7 +69,7 @@ class _Mark:
 
 
 class MetricLog:
-    def __init__(self, run: Path, parse: Callable[[bytes], tuple[list[Rows], int]] = metric_blocks.parse) -> None:
+    def __init__(self, run: Path, parse: Callable[[bytes], tuple[list[Columns], int]] = metric_blocks.parse) -> None:
         self.stages: dict[str, StageLog] = {}
         self._run, self._parse, self._marks = run, parse, [_Mark()]
 
@@ -102,8 +102,8 @@ class MetricLog:
 
     def _add(self, block: bytes) -> None:
         found, damaged = self._parse(block)
-        for rows in found:
-            self.stages.setdefault(rows.stage, StageLog()).extend(rows)
+        for lines in found:
+            self.stages.setdefault(lines.stage, StageLog()).extend(lines)
         last, counts = self._marks[-1], {name: stage.count for name, stage in self.stages.items()}
         if len(self._marks) > 1 and last.offset - self._marks[-2].offset < _BYTES_BETWEEN_MARKS:
             self._marks.pop()

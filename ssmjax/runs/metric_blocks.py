@@ -9,7 +9,7 @@ from typing import Annotated, Any, BinaryIO
 import msgspec
 import numpy as np
 
-from ssmjax.pages.safe_files import fitting
+from ssmjax.runs.safe_files import fitting
 
 _BLOCK_BYTES = 1 << 20
 _SKIM_STRIDE = 256
@@ -28,11 +28,11 @@ class _Loss(msgspec.Struct, gc=False):
 
 
 @dataclass
-class Rows:
+class Columns:
     """Consecutive lines of one stage."""
 
     stage: str
-    columns: dict[str, np.ndarray]
+    by_name: dict[str, np.ndarray]
     baselines: dict[str, Any]
     counters: set[str]  # the columns that are written as integers, which a term never is
 
@@ -50,7 +50,7 @@ def whole_lines(file: BinaryIO) -> Iterator[bytes]:
             return
 
 
-def parse(block: bytes) -> tuple[list[Rows], int]:
+def parse(block: bytes) -> tuple[list[Columns], int]:
     """Every number in a block, and how many of its lines are damaged."""
     try:
         values = _WHOLE.decode_lines(block)
@@ -58,10 +58,10 @@ def parse(block: bytes) -> tuple[list[Rows], int]:
         values = [_decode(line) for line in block.split(b"\n") if line.strip()]
     lines = fitting(values, Step)
     groups = itertools.groupby(lines, itemgetter("stage"))
-    return [_rows(stage, list(group)) for stage, group in groups], len(values) - len(lines)
+    return [_columns(stage, list(group)) for stage, group in groups], len(values) - len(lines)
 
 
-def skim(block: bytes) -> tuple[list[Rows], int]:
+def skim(block: bytes) -> tuple[list[Columns], int]:
     """Like `parse` and several times faster: every loss, but the other numbers from only some lines."""
     try:
         losses = np.fromiter([it.loss for it in _LOSSES.decode_lines(block)], float)
@@ -76,14 +76,15 @@ def skim(block: bytes) -> tuple[list[Rows], int]:
     found, damaged = parse(b"".join(block[starts[index] : starts[index + 1]] for index in chosen))
     if damaged or len(found) != 1:
         return parse(block)
-    rows, steps = found[0], found[0].columns["step"][0] + np.arange(count)
-    if not np.array_equal(rows.columns["step"], steps[chosen]):
+    columns = found[0].by_name
+    steps = columns["step"][0] + np.arange(count)
+    if not np.array_equal(columns["step"], steps[chosen]):
         return parse(block)
-    for name, values in rows.columns.items():
-        rows.columns[name] = np.full(count, np.nan)
-        rows.columns[name][chosen] = values
-    rows.columns |= {"step": steps, "loss": losses}
-    return [rows], 0
+    for name, values in columns.items():
+        columns[name] = np.full(count, np.nan)
+        columns[name][chosen] = values
+    columns |= {"step": steps, "loss": losses}
+    return found, 0
 
 
 def _decode(line: bytes) -> Any:
@@ -93,12 +94,12 @@ def _decode(line: bytes) -> Any:
         return None
 
 
-def _rows(stage: str, lines: list[dict[str, Any]]) -> Rows:
+def _columns(stage: str, lines: list[dict[str, Any]]) -> Columns:
     names = dict.fromkeys([*lines[0], *sorted(set().union(*lines))])
     columns = {name: _numbers([it.get(name) for it in lines]) for name in names if name not in ("stage", "baselines")}
     baselines = [it["baselines"] for it in lines if isinstance(it.get("baselines"), dict)]
     counters = {name for name, it in lines[0].items() if type(it) is int}
-    return Rows(stage, columns, baselines[-1] if baselines else {}, counters)
+    return Columns(stage, columns, baselines[-1] if baselines else {}, counters)
 
 
 def _numbers(values: list[Any]) -> np.ndarray:

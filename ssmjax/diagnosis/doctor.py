@@ -9,7 +9,7 @@ import subprocess
 from collections.abc import Mapping
 from typing import Any
 
-from ssmjax.api import doctor_advice as advice
+from ssmjax.diagnosis import advice
 from ssmjax.errors import UserError
 from ssmjax.hardware import machine, selection
 from ssmjax.hardware.children import python_command
@@ -21,7 +21,7 @@ _PACKAGES = re.compile(
 _SECONDS_ALLOWED = 900
 _CHILD = (
     "import sys, ssmjax; ssmjax.tune_process(); ssmjax.use_device(sys.argv[1]);"
-    "from ssmjax.api import doctor_checks as checks; checks.main(sys.argv[2:])"
+    "from ssmjax.diagnosis import checks; checks.main(sys.argv[2:])"
 )
 
 

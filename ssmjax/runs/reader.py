@@ -8,10 +8,10 @@ from typing import Any
 
 import msgspec
 
-from ssmjax.pages.metric_blocks import Step
-from ssmjax.pages.safe_files import conform, fitting, modified_at, own_file, read_last_objects, read_object
 from ssmjax.runs import manifest, status
 from ssmjax.runs.logs import METRICS
+from ssmjax.runs.metric_blocks import Step
+from ssmjax.runs.safe_files import conform, fitting, modified_at, own_file, read_last_objects, read_object
 from ssmjax.runs.stored_arrays import snapshot_paths
 
 EXPORT = "model.json"

@@ -1,0 +1,1 @@
+"""`doctor`: whether JAX computes correctly on this machine, and what to do if it does not."""
