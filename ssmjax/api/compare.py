@@ -1,0 +1,1 @@
+from ssmjax.experiments.compare import compare as compare

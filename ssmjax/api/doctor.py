@@ -1,0 +1,1 @@
+from ssmjax.diagnosis.doctor import doctor as doctor

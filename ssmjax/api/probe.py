@@ -1,0 +1,1 @@
+from ssmjax.experiments.probe import probe as probe

@@ -1,0 +1,1 @@
+from ssmjax.experiments.sweep import sweep as sweep
