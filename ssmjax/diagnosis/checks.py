@@ -1,6 +1,5 @@
-"""The doctor's child process. It prints a JSON line before and after each check, so a crash can be placed."""
+"""What the doctor checks and times, in its child process."""
 
-import json
 import statistics
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -168,9 +167,3 @@ CHECKS: dict[str, Callable[[], Mapping[str, Any]]] = {
     "training_speed": training_speed,
     "plain_training_speed": lambda: training_speed(changes={"scan": "lax", "attention": "plain"}),
 }
-
-
-def main(names: list[str]) -> None:
-    for name in names:
-        print(json.dumps({"check": name}), flush=True)
-        print(json.dumps({"check": name, "result": CHECKS[name]()}), flush=True)

@@ -1,28 +1,24 @@
-"""Runs the checks in child processes, so that a crash becomes a diagnosis. This process never starts JAX."""
+"""`doctor` runs its checks in child processes, so that a crash becomes a diagnosis. This one never starts JAX."""
 
-import json
+import importlib
 import os
 import platform
 import re
-import signal
-import subprocess
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
 from ssmjax.diagnosis import advice
-from ssmjax.errors import UserError
+from ssmjax.errors import RunError, UserError
 from ssmjax.hardware import machine, selection
-from ssmjax.hardware.children import python_command
+from ssmjax.hardware.process import tune_process
+from ssmjax.hardware.workers import Ended, Worker
 from ssmjax.reporting import Reporter
 
 _PACKAGES = re.compile(
     r"ssmjax$|jax(lib)?$|jax-(cuda|rocm)|libtpu|rocm-sdk-core|flax$|optax$|orbax-check|numpy$|triton$"
 )
 _SECONDS_ALLOWED = 900
-_CHILD = (
-    "import sys, ssmjax; ssmjax.tune_process(); ssmjax.use_device(sys.argv[1]);"
-    "from ssmjax.diagnosis import checks; checks.main(sys.argv[2:])"
-)
 
 
 def doctor(device: str | None = None, *, bench: bool = False, reporter: Reporter | None = None) -> dict[str, Any]:
@@ -79,33 +75,60 @@ def doctor(device: str | None = None, *, bench: bool = False, reporter: Reporter
 
 def rejected_flags(flags: list[str]) -> list[str]:
     """An unknown flag aborts the process that parses it."""
-
-    def starts(flags: list[str]) -> bool:
-        variables = {"XLA_FLAGS": " ".join(flags), "JAX_PLATFORMS": "cpu"}
-        return _child("import jax; jax.devices()", [], variables).returncode == 0
-
     # If JAX cannot start even without flags, the checks will say why.
-    return [] if not flags or starts(flags) or not starts([]) else [flag for flag in flags if not starts([flag])]
+    if not flags or _starts_with(flags) or not _starts_with([]):
+        return []
+    return [flag for flag in flags if not _starts_with([flag])]
 
 
-def _child(program: str, arguments: list[str], variables: Mapping[str, str]) -> subprocess.CompletedProcess[bytes]:
-    command = python_command(program, *arguments)
-    try:
-        return subprocess.run(command, env={**os.environ, **variables}, capture_output=True, timeout=_SECONDS_ALLOWED)
-    except subprocess.TimeoutExpired as late:
-        return subprocess.CompletedProcess(command, 1, late.stdout or b"", f"no answer in {late.timeout} s".encode())
+def _starts_with(flags: list[str]) -> bool:
+    variables = {"XLA_FLAGS": " ".join(flags), "JAX_PLATFORMS": "cpu"}
+    with Worker(variables, seconds=_SECONDS_ALLOWED, keeps_log=True) as worker, suppress(RunError):
+        return worker.call(_count_devices) > 0
+    return False
 
 
-def _run_checks(name: str, checks: list[str], variables: Mapping[str, str]) -> tuple[dict, dict[str, str] | None]:
-    done = _child(_CHILD, [name, *checks], variables)
-    lines = [json.loads(line) for line in done.stdout.splitlines() if line.startswith(b'{"check"')]
-    results = {line["check"]: line["result"] for line in lines if "result" in line}
-    if done.returncode == 0:
-        return results, None
-    errors = done.stderr.decode(errors="replace").strip()
-    ending = f"crashed with {signal.Signals(-done.returncode).name}" if done.returncode < 0 else "failed"
-    place = f"The check of {lines[-1]['check']}" if lines else "Loading JAX"
-    general = advice.WITHOUT_KERNEL if lines and lines[-1]["check"] == "scan_speed" else advice.general_remedy(name)
-    remedy = advice.remedy_for(errors) or general
-    last_words = f": {errors.splitlines()[-1][:400]}" if errors else "."
-    return results, {"cause": f"{place} {ending}{last_words}", "remedy": remedy, "log": errors[-4000:]}
+def _run_checks(preset: str, checks: list[str], variables: Mapping[str, str]) -> tuple[dict, dict[str, str] | None]:
+    """The results up to the first check that fails, and that one's problem."""
+    results: dict[str, Any] = {}
+    check = None
+    with Worker(variables, seconds=_SECONDS_ALLOWED, keeps_log=True) as worker:
+        try:
+            worker.call(_load_checks, preset)
+            for check in checks:
+                results[check] = worker.call(_run_check, check)
+        except (UserError, RunError) as error:
+            return results, _problem(preset, check, error, worker.log())
+    return results, None
+
+
+def _problem(preset: str, check: str | None, error: Exception, log: str) -> dict[str, str]:
+    ending = f"crashed with {error.signal}" if isinstance(error, Ended) and error.signal else "failed"
+    has_died = isinstance(error, Ended) and not error.is_late
+    if not has_died and str(error) not in log:
+        log = f"{log}\n{error}".strip()
+    place = f"The check of {check}" if check else "Loading JAX"
+    last_words = f": {log.splitlines()[-1][:400]}" if log else "."
+    general = advice.WITHOUT_KERNEL if check == "scan_speed" else advice.general_remedy(preset)
+    return {"cause": f"{place} {ending}{last_words}", "remedy": advice.remedy_for(log) or general, "log": log[-4000:]}
+
+
+# The rest runs in a child, which alone imports JAX.
+
+
+def _count_devices() -> int:
+    import jax
+
+    return jax.device_count()
+
+
+def _load_checks(preset: str) -> None:
+    tune_process()
+    selection.use_device(preset)
+    importlib.import_module("ssmjax.diagnosis.checks")
+
+
+def _run_check(name: str) -> Mapping[str, Any]:
+    from ssmjax.diagnosis.checks import CHECKS
+
+    return CHECKS[name]()

@@ -2,18 +2,14 @@
 
 import ctypes
 import os
-import pickle
 import platform
-import subprocess
-import sys
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
-from functools import cache
-from typing import Any, TypeVar
+from contextlib import ExitStack, contextmanager
+from typing import TypeVar
 
-from ssmjax.errors import RunError, UserError
-from ssmjax.hardware.children import python_command
+from ssmjax.errors import RunError
+from ssmjax.hardware.workers import Ended, Worker
 
 _TRIM_THRESHOLD, _MMAP_MAX, _ARENA_MAX = -1, -4, -8  # glibc's numbers for mallopt's settings
 _LEAST_CHARACTERS = 1 << 19  # less is done before a process has started. Each text counts for 64 more
@@ -42,47 +38,17 @@ def untuned(function: Callable[[list[str]], T]) -> Iterator[Callable[[list[str]]
 
     The threads of `tokenizers` allocate so often that they take four times as long when they share a heap.
     """
-
-    @cache
-    def child_of(thread: int) -> Any:
-        command = python_command(f"from {__name__} import serve; serve()")
-        # In a session of its own, so that a Ctrl-C is this process's to answer.
-        process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, start_new_session=True)
-        stack.callback(process.communicate)
-        stack.callback(process.kill)
-        _send(function, process.stdin)
-        return process
+    workers: dict[int, Worker] = {}
 
     def call(texts: list[str]) -> T:
         if not _is_tuned or sum(map(len, texts)) + 64 * len(texts) < _LEAST_CHARACTERS:
             return function(texts)
+        if (thread := threading.get_ident()) not in workers:
+            workers[thread] = stack.enter_context(Worker(own_session=True))
         try:
-            child = child_of(threading.get_ident())
-            _send(texts, child.stdin)
-            answer = pickle.load(child.stdout)
-        except (EOFError, BrokenPipeError, pickle.UnpicklingError) as error:
+            return workers[thread].call(function, texts)
+        except Ended as error:
             raise RunError("The tokenizing process ended early. If memory ran out, free some and try again.") from error
-        if isinstance(answer, UserError):
-            raise answer
-        return answer
 
     with ExitStack() as stack:
         yield call
-
-
-def serve() -> None:
-    """The other process. If this one is killed, it finds its pipes closed and ends."""
-    with suppress(EOFError, BrokenPipeError, pickle.UnpicklingError):
-        function = pickle.load(sys.stdin.buffer)
-        while True:
-            try:
-                answer = function(pickle.load(sys.stdin.buffer))
-            except UserError as error:
-                answer = error
-            _send(answer, sys.stdout.buffer)
-    os._exit(0)  # an orderly exit would complain of a closed pipe
-
-
-def _send(message: object, pipe: Any) -> None:
-    pickle.dump(message, pipe)
-    pipe.flush()

@@ -2,15 +2,18 @@
 
 import importlib
 import os
+import queue
 import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from types import SimpleNamespace
 
 import jax
 import pytest
 
+from ssmjax.hardware.workers import Channel
 from ssmjax.ops import attention, kernels, trial_process, verdicts
 from ssmjax.ops.kernel_trials import AttentionTrial, MatrixTrial, ScanTrial
 from ssmjax.ops.matrix import recurrence
@@ -129,8 +132,15 @@ def test_one_child_holds_the_trials_and_a_crash_costs_only_its_own(tmp_path, mon
 @pytest.mark.slow
 def test_a_hang_is_ended_and_remembered(tmp_path, monkeypatch):
     diary = tmp_path / "diary"
-    clock = SimpleNamespace(monotonic=lambda: 100 * time.monotonic() if diary.exists() else 0, sleep=time.sleep)
-    monkeypatch.setattr(trial_process, "time", clock)
+    receive = Channel.receive
+
+    def impatiently(channel, seconds):
+        while not diary.exists():
+            with suppress(queue.Empty):
+                return receive(channel, 0.05)
+        return receive(channel, 1)
+
+    monkeypatch.setattr(Channel, "receive", impatiently)
     (found,) = verdicts.verdicts([StandIn("hang", str(diary))])
     assert not found.wins and "no answer in 300 s. Delete" in found.reason
     with pytest.raises(ProcessLookupError):
@@ -141,7 +151,7 @@ def test_a_hang_is_ended_and_remembered(tmp_path, monkeypatch):
 def test_a_child_that_cannot_have_the_parents_card_gives_no_verdict(monkeypatch):
     card = SimpleNamespace(platform="gpu", device_kind="Some card", local_hardware_id=3)
     monkeypatch.setattr(jax, "local_devices", lambda: [card])
-    assert trial_process._request([])["jax"]["jax_cuda_visible_devices"] == "3"
+    assert trial_process._jax_options()["jax_cuda_visible_devices"] == "3"
     found = verdict()
     assert not found.wins and "given a cpu, and not the Some card" in found.reason
     assert not verdicts.remembered("scan")
