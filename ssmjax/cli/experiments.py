@@ -1,8 +1,9 @@
-"""`sweep` and `compare`."""
+"""`sweep`, `probe` and `compare`."""
 
 import json
 import re
 import shlex
+import statistics
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Annotated, Any
@@ -15,12 +16,11 @@ from ssmjax.cli import options, printing
 from ssmjax.cli.progress import outliving_the_terminal, reported
 from ssmjax.cli.training import FIRST_STEADY_STEP, exit_status
 from ssmjax.errors import UserError
+from ssmjax.experiments.tables import Row, rank
 from ssmjax.runs.groups import by
 from ssmjax.settings.validation import Typed
 
 commands = typer.Typer()
-
-Rows = Sequence[Mapping[str, Any]]
 
 
 @commands.command()
@@ -127,6 +127,39 @@ def _print_sweep(result: Mapping[str, Any], out: str) -> None:
 
 
 @commands.command()
+def probe(
+    task: Annotated[str, Argument(metavar="TASK", help="recall, parity, modular, permutations, copying or induction.")],
+    mixers: Annotated[
+        list[str] | None,
+        Option(metavar="LIST", help="One model's mixers, such as exclusive,attention. Repeatable.  [default: each]"),
+    ] = None,
+    seeds: Annotated[int, Option(metavar="N", help="How many seeds to train each model from.")] = 1,
+    seed: Annotated[int | None, Option(metavar="N", help="The first of them.  [default: 0]")] = None,
+    rates: Annotated[str, Option(metavar="A,B", help="Learning rates. Each seed is shown at its best.")] = "",
+    lengths: Annotated[str, Option(metavar="A,B", help="Lengths to test at, beside the trained one.")] = "",
+    published: Annotated[bool, Option("--published", help="Use the papers' sizes, which need an accelerator.")] = False,
+    out: Annotated[
+        str | None, Option(metavar="FOLDER", help="Keep each trial's run here. The same command then resumes.")
+    ] = None,
+    steps: Annotated[int | None, Option(metavar="N", help="Steps of each trial.")] = None,
+    batch_size: Annotated[int | None, Option(metavar="N", help="Rows in a batch.")] = None,
+    seq_len: Annotated[int | None, Option(metavar="N", help="The length to train at.")] = None,
+    precision: options.Precision = None,
+    assignments: options.Assignments = None,
+    device: options.Device = None,
+    as_json: options.Json = False,
+) -> None:
+    """Train mixers on a synthetic task, and test them at greater lengths."""
+    flags = {"steps": steps, "batch_size": batch_size, "seq_len": seq_len, "seed": seed, "precision": precision}
+    settings = options.gather(assignments, flags)
+    grid: dict[str, Any] = {"mixers": mixers or (), "seeds": seeds, "rates": Typed(rates), "lengths": Typed(lengths)}
+    with outliving_the_terminal():
+        reported(ssmjax.use_device, device)
+        rows = reported(ssmjax.probe, task, **grid, published=published, settings=settings, out=out)
+        (printing.print_json if as_json else _print_seeds)(rows)
+
+
+@commands.command()
 def compare(
     runs: Annotated[list[str], Argument(metavar="RUN|FOLDER...", help="Runs, or folders of them such as a sweep's.")],
     data: options.Data = None,
@@ -146,7 +179,7 @@ def compare(
     (printing.print_json if as_json else _print_probes if "task" in rows[0] else _print_runs)(rows)
 
 
-def _print_runs(rows: Rows) -> None:
+def _print_runs(rows: Sequence[Row]) -> None:
     forms = {"bits_per_byte": ".4f", "loss": ".4f", "seq_len": ",", "parameters": ",", "tokens": ",", "seconds": ",.1f"}
     table: list[Sequence[str]] = [("run", "bits/byte", "loss", "window", "parameters", "tokens", "seconds", "")]
     for row in rows:
@@ -158,29 +191,51 @@ def _print_runs(rows: Rows) -> None:
         _print_groups(rows)
 
 
-def _print_groups(rows: Rows) -> None:
-    def rank(members: Rows) -> list[tuple[bool, float]]:
-        return [(it is None, it or 0) for it in map(members[0]["mean"].get, ("bits_per_byte", "loss"))]
-
+def _print_groups(rows: Sequence[Row]) -> None:
     forms = {"bits_per_byte": ".4f", "loss": ".4f", "parameters": ",.0f", "seconds": ",.1f"}
     table: list[Sequence[str]] = [("group", "seeds", "bits/byte", "loss", "parameters", "seconds")]
-    for members in sorted(by(rows, lambda row: row["group"]).values(), key=rank):
+    for members in sorted(by(rows, lambda row: row["group"]).values(), key=lambda members: rank(members[0]["mean"])):
         first = members[0]
         seeds = str(first["seeds"]) if first["seeds"] == len(members) else f"{first['seeds']} of {len(members)}"
         table.append((first["group"], seeds, *(_statistic(first, key, form) for key, form in forms.items())))
     printing.print_table(table, "<>>>>>")
 
 
-def _print_probes(rows: Rows) -> None:
-    for number, (task, some) in enumerate(by(rows, lambda row: row["task"]).items()):
-        lengths = sorted({row["length"] for row in some})
-        table = [("group", "seeds", "trained at", *(f"at {length:,}" for length in lengths), "chance")]
-        for name, members in by(some, lambda row: row["group"]).items():
-            first, cells = members[0], {row["length"]: _statistic(row, "accuracy", ".3f") for row in members}
-            facts = (name, str(first["seeds"]), f"{first['trained_length']:,}")
-            table.append((*facts, *(cells.get(length, "-") for length in lengths), f"{first['chance']:.3f}"))
+def _print_probes(rows: Sequence[Row]) -> None:
+    for number, (task, of_task) in enumerate(by(rows, lambda row: row["task"]).items()):
+        lines = []
+        for name, members in by(of_task, lambda row: row["group"]).items():
+            labels = (name, str(members[0]["seeds"]), f"{members[0]['trained_length']:,}")
+            lines.append((labels, members))
         print("\n" * bool(number) + f"Accuracy on {task} by length\n")
-        printing.print_table(table, "<" + ">" * (len(lengths) + 3))
+        _print_accuracies(("group", "seeds", "trained at"), lines)
+
+
+def _print_seeds(rows: Sequence[Row]) -> None:
+    lines = []
+    for mixers, of_model in by(rows, lambda row: row["mixers"]).items():
+        seeds = by(of_model, lambda row: row["seed"])
+        lines += [((mixers, str(seed), f"{own[0]['learning_rate']:g}"), own) for seed, own in seeds.items()]
+        if len(seeds) > 1:
+            lines.append(((mixers, "mean", ""), of_model))
+    print(f"Accuracy on {rows[0]['task']} by length, after training at {rows[0]['trained_length']:,}\n")
+    _print_accuracies(("mixers", "seed", "rate"), lines)
+
+
+def _print_accuracies(headings: Sequence[str], lines: Sequence[tuple[Sequence[str], list[Row]]]) -> None:
+    """Each line has its labels, and then the mean of its rows at each length."""
+    lengths = sorted({row["length"] for _, rows in lines for row in rows})
+    table = [(*headings, *(f"at {length:,}" for length in lengths), "chance")]
+    for labels, rows in lines:
+        cells = {length: _accuracy(same) for length, same in by(rows, lambda row: row["length"]).items()}
+        table.append((*labels, *(cells.get(length, "-") for length in lengths), f"{rows[0]['chance']:.3f}"))
+    printing.print_table(table, "<" + ">" * (len(table[0]) - 1))
+
+
+def _accuracy(rows: Sequence[Row]) -> str:
+    if "spread" in rows[0]:
+        return _statistic(rows[0], "accuracy", ".3f")
+    return f"{statistics.fmean(row['accuracy'] for row in rows):.3f}"
 
 
 def _statistic(row: Mapping[str, Any], key: str, form: str) -> str:

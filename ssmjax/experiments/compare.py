@@ -1,10 +1,8 @@
 """`compare`: several runs side by side, grouped by what differs, as a table, CSV and a figure."""
 
-import math
 import os
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -15,20 +13,16 @@ from ssmjax.convert.folders import is_export, origin
 from ssmjax.data.corpus import prepare_to_score
 from ssmjax.errors import UserError, unknown
 from ssmjax.experiments import curves, figures, probe_results, tables
+from ssmjax.experiments.tables import Row
 from ssmjax.files import local_path
 from ssmjax.inference.trained import TrainedModel
+from ssmjax.objectives.registry import build_objective
 from ssmjax.reporting import Reporter
-from ssmjax.runs import groups, manifest
+from ssmjax.runs import groups, reader
 from ssmjax.runs.folder import RunFolder
 from ssmjax.runs.manifest import IMPORTED
-from ssmjax.runs.reader import newest_snapshot, runs_in
-from ssmjax.runs.safe_files import read_object
 from ssmjax.settings import recipes
 from ssmjax.training.budget import awaits_its_steps
-
-Row = dict[str, Any]
-
-_AVERAGED = ("bits_per_byte", "loss", "parameters", "tokens", "seconds")
 
 
 def compare(
@@ -68,7 +62,7 @@ def compare(
             raise UserError("A probe's runs have their scores already. Leave --data and --seq-len out.")
         if others := [it for it in found if isinstance(it, TrainedModel) or Path(it) not in probes]:
             reporter.warn(f"Left out, as not finished trials of a probe: {', '.join(map(str, others))}.")
-        rows = probe_results.rows({it: _traits(it) for it in probes})
+        rows = probe_results.rows(probes)
         panels = probe_results.panels(rows)
     else:
         rows, panels = _score(found, data, seq_len, (figure or kinds[0]) if plot else None, reporter)
@@ -85,11 +79,15 @@ def _expand(sources: Sequence[Source], reporter: Reporter) -> list[Source]:
     for source in sources:
         if isinstance(source, TrainedModel):
             found.append(source)
-        elif (folder := RunFolder(source)).exists() or is_export(folder) or not (inner := list(runs_in(folder.path))):
+        elif (
+            (folder := RunFolder(source)).exists()
+            or is_export(folder)
+            or not (inner := list(reader.runs_in(folder.path)))
+        ):
             origin(folder)
             found.append(source)
         else:
-            ready = [it for it in inner if newest_snapshot(it) or (it / probe_results.NAME).is_file()]
+            ready = [it for it in inner if reader.newest_snapshot(it) or (it / probe_results.NAME).is_file()]
             if not ready:
                 raise UserError(f"No run in {source} has a checkpoint yet. Let them train until one has saved.")
             if early := [str(it) for it in inner if it not in ready]:
@@ -98,14 +96,13 @@ def _expand(sources: Sequence[Source], reporter: Reporter) -> list[Source]:
     return found
 
 
-def _traits(run: Path | None) -> groups.Traits:
-    return groups.traits(read_object(run, manifest.NAME)) if run else {}
-
-
 def _score(
     runs: Sequence[Source], data: recipes.Paths, seq_len: int | None, figure: str | None, reporter: Reporter
 ) -> tuple[list[Row], list[figures.Panel]]:
-    rows, texts, traits, drawn = [], set(), [], []
+    rows = []
+    texts = set()
+    traits = []
+    drawn = []
     with reporter.task("runs", len(runs)) as advance:
         for number, run in enumerate(runs, 1):
             trained = load(run, reporter=reporter)
@@ -116,18 +113,9 @@ def _score(
                 texts.add(hash(trained.tokenizer.decode(trained.read_held_out().tokens)))
             limit = trained.model.context_limit() if figure == "position" else None
             scores = evaluate(trained, data=data, seq_len=seq_len and min(seq_len, limit or seq_len), reporter=reporter)
-            row = {"run": name, **{key: scores[key] for key in ("bits_per_byte", "loss", "seq_len")}}
-            if "reply" in scores["terms"]:  # by its source's text, the run that had learned least would win
-                reporter.note(f"{name} was taught to chat, so its loss is that of its held-out replies.")
-                row |= {"loss": scores["terms"]["reply"]["value"], "bits_per_byte": None}
-            elif not scores["tokens"]:
-                reporter.note(f"{name} was trained on records, so its loss is that of its held-out ones.")
-                row["loss"] = trained.progress.val_loss
-            stages = trained.progress.stages.values()
-            totals = {key: sum(stage[key] for stage in stages) for key in ("tokens", "seconds")}
-            row |= {"parameters": arrays.count(trained.params)} | totals | {"unfinished": _unfinished(trained)}
+            row = _row(name, trained, scores, reporter)
             rows.append(row)
-            traits.append((name, _traits(trained.path)))
+            traits.append((name, reader.traits(trained.path)))
             if figure == "position":
                 curve = curves.by_position(trained, _text(trained, data, reporter), seq_len, reporter)
                 drawn.append(curves.Drawn(row, trained.tokenizer.fingerprint, trained.window, {"Held-out": curve}, {}))
@@ -141,14 +129,23 @@ def _score(
         reporter.warn("These runs were scored in windows of different lengths. Give --seq-len for a common one.")
     for row, facts in zip(rows, groups.group(traits), strict=True):
         row |= facts
-    for members in groups.by(rows, lambda row: row["group"]).values():
-        groups.add_statistics(members, _AVERAGED, lambda row: not row["unfinished"])
-    return sorted(rows, key=_rank), [curves.panel(drawn, figure, reporter)] if figure else []
+    tables.add_statistics(rows, lambda row: not row["unfinished"])
+    rows.sort(key=lambda row: (bool(row["unfinished"]), tables.rank(row)))
+    return rows, [curves.panel(drawn, figure, reporter)] if figure else []
 
 
-def _rank(row: Row) -> tuple[float, ...]:
-    scores = (row[key] if row[key] and math.isfinite(row[key]) else math.inf for key in ("bits_per_byte", "loss"))
-    return bool(row["unfinished"]), *scores
+def _row(name: str, trained: TrainedModel, scores: Row, reporter: Reporter) -> Row:
+    row = {"run": name} | {key: scores[key] for key in ("bits_per_byte", "loss", "seq_len")}
+    main_scores = (build_objective(stage).main_score for stage in reversed(trained.settings.stages))
+    term = next((it for it in main_scores if it in scores["terms"]), "next_token")
+    if term != "next_token":  # by the text of the model that it began with, the run that had learned least would win
+        reporter.note(f"The objective of {name} is judged by its {term!r} term, so that is the loss shown.")
+        row |= {"loss": scores["terms"][term]["value"], "bits_per_byte": None}
+    elif not scores["tokens"]:
+        reporter.note(f"{name} was trained on records, so its loss is that of its held-out ones.")
+        row["loss"] = trained.progress.val_loss
+    row["parameters"] = arrays.count(trained.params)
+    return row | tables.cost(trained.progress.stages) | {"unfinished": _unfinished(trained)}
 
 
 def _text(trained: TrainedModel, data: recipes.Paths, reporter: Reporter) -> np.ndarray:

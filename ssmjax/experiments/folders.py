@@ -11,12 +11,20 @@ from typing import Any
 from ssmjax import arrays
 from ssmjax.errors import UserError
 from ssmjax.experiments.grid import Trial
+from ssmjax.files import local_path
 from ssmjax.runs import code, groups, manifest, upgrading
 from ssmjax.runs.manifest import Manifest
 from ssmjax.settings import recipes
 from ssmjax.settings.durations import parse_duration
 from ssmjax.settings.schema import Settings
 from ssmjax.settings.validation import build
+
+
+def for_trials(out: str | Path) -> Path:
+    folder = local_path(out)
+    if folder.is_file() or (folder / manifest.NAME).exists():
+        raise UserError(f"{folder} is a file or a run, so it is left alone. Give --out a folder for the trials.")
+    return folder
 
 
 def stored_runs(out: Path) -> dict[str, Manifest]:
@@ -54,7 +62,7 @@ def in_their_folders(trials: Sequence[Trial], out: Path, stored: Mapping[str, Ma
 
 
 def former_defaults(
-    stored: Mapping[str, Manifest], written: dict[str, Any], trials: Sequence[Settings]
+    stored: Mapping[str, Manifest], plain_recipe: dict[str, Any], trials: Sequence[Settings]
 ) -> dict[str, Any]:
     """The changes by which a new trial gets the recipe and the defaults of those that an earlier release began."""
     oldest = min(stored.values(), key=lambda it: it.release, default=None)
@@ -66,8 +74,8 @@ def former_defaults(
         only_stage = whole["stages"][0] if len(whole["stages"]) == 1 else {}
         return arrays.flatten({"data": whole["data"], **only_stage})
 
-    today = values(written, upgrading.RELEASE)
-    former = values(oldest.built_in_recipe or written, oldest.release)
+    today = values(plain_recipe, upgrading.RELEASE)
+    former = values(oldest.built_in_recipe or plain_recipe, oldest.release)
     changes = {key: value for key, value in former.items() if value != today.get(key)}
     model = oldest.settings["model"]
     if "context" in model and all(it.model.get("name", model["name"]) == model["name"] for it in trials):

@@ -22,6 +22,7 @@ class Trial(NamedTuple):
     name: str  # of its folder
     settings: dict[str, Any]  # those that are varied
     seed: int
+    implied: Mapping[str, Any] = {}  # settings that follow from the varied ones, and so are no part of its name
 
 
 def trials(vary: Mapping[str, Any], seeds: range, fixed: Collection[str] = ()) -> list[Trial]:

@@ -1,10 +1,9 @@
-"""`probe`: train mixers on a synthetic task, and test them at the trained length and beyond it."""
+"""`probe`: a sweep of mixers on a synthetic task, scored by accuracy at the trained length and beyond it."""
 
 import dataclasses
 import json
 import re
 import signal
-import statistics
 import tempfile
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
@@ -12,29 +11,31 @@ from pathlib import Path
 from typing import Any, cast
 
 from ssmjax.api.load import load
-from ssmjax.api.train import train
+from ssmjax.api.running import Summary
 from ssmjax.callbacks import Callback, Training
 from ssmjax.data.counts import HeldOut
 from ssmjax.errors import UserError, unknown
-from ssmjax.experiments import probe_results
-from ssmjax.files import local_path, write_atomically
-from ssmjax.hardware.devices import start_devices
+from ssmjax.experiments import folders, probe_results
+from ssmjax.experiments.grid import Trial
+from ssmjax.experiments.pool import Pool, ThisProcess
+from ssmjax.experiments.runner import run_trials
+from ssmjax.experiments.tables import Row
+from ssmjax.experiments.trials import Scorer, Study
+from ssmjax.files import write_atomically
 from ssmjax.models.contract import LanguageModel
 from ssmjax.models.mixers.registry import MIXERS, option_types
 from ssmjax.objectives.probes import PROBES, Probe
 from ssmjax.objectives.registry import build_objective
 from ssmjax.objectives.scoring import score
 from ssmjax.reporting import Reporter
-from ssmjax.runs.folder import RunFolder
 from ssmjax.settings import overrides, plugins, recipes
 from ssmjax.settings.probes import probe_defaults
 from ssmjax.settings.schema import Settings
 from ssmjax.settings.validation import Count, Positive, build
 from ssmjax.training.experiment import Experiment
+from ssmjax.training.stopping import Stop
 
-Row = dict[str, Any]
-
-_VALIDATION, _TEST = 1, 2  # with the seed, they draw different rows
+_PURPOSES = {"accuracy": 2, "validation_accuracy": 1}  # with the seed, they draw different rows
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,10 +43,6 @@ class _Grid:
     seeds: Count
     rates: tuple[Positive, ...]
     lengths: tuple[Count, ...]
-
-
-class _Interrupted(Exception):
-    """Training has saved and stopped on the signal of this name."""
 
 
 def probe(
@@ -70,7 +67,8 @@ def probe(
     """
     if task not in PROBES:
         raise unknown("probe", task, PROBES)
-    reporter, changes = reporter or Reporter(), recipes.changes(settings)
+    reporter = reporter or Reporter()
+    changes = recipes.changes(settings)
     defaults = probe_defaults(task, published)
     base = recipes.load_recipe(defaults.recipe, changes)
     stage = base.stages[0]
@@ -83,31 +81,55 @@ def probe(
         raise UserError("A probe takes its mixers from --mixers, and not from the settings. Name them there.")
     if stage.objective["name"] != task:
         raise UserError(f"The objective of this probe is {task}. Leave that setting out.")
-    start_devices()
-    models = _models(base, mixers, defaults.mixer_options, lengths, reporter)
-    if out is not None and (local_path(out).is_file() or RunFolder(out).exists()):
-        raise UserError(f"{out} is a file or a run, so it is left alone. Give --out a folder for the trials.")
+    objective = cast(Probe, build_objective(stage))
+    for length in lengths:
+        objective.check_length(length)
+    models = _models(base, mixers, defaults.mixer_options, max(lengths))
+    scorer = _Accuracy(objective, lengths, keeps_context="context" in base.model)
+    recipe = dataclasses.asdict(recipes.change(base, {"data.tokenizer": f"ids:{objective.vocabulary_size}"}))
+    recipe["model"].pop("mixer_options", None)  # each model gets those that it has
 
-    rows = []
-    try:
-        with tempfile.TemporaryDirectory() if out is None else nullcontext(out) as folder:
-            for name, model in models.items():
-                for seed in range(base.seed, base.seed + grid.seeds):
-                    rows += _best_trial(name, model, seed, rates, lengths, local_path(folder), reporter)
-    except _Interrupted as interruption:
-        reporter.note(f"Stopped by {interruption}." + (" The same command goes on from here." if out else ""))
-        signal.raise_signal(signal.Signals[str(interruption)])
-        raise KeyboardInterrupt from None  # the caller's handler has returned, and there is no whole result to give
+    with (
+        tempfile.TemporaryDirectory() if out is None else nullcontext(out) as folder,
+        ThisProcess(Stop(None), reporter) as pool,
+    ):
+        study = Study(recipe, folders.for_trials(folder), scorer)
+        rows = _at_best_rates(study, task, models, range(base.seed, base.seed + grid.seeds), rates, pool)
+        stopped_by = pool.stopped_by
+    if stopped_by:
+        reporter.note(f"Stopped by {stopped_by}." + (" The same command goes on from here." if out else ""))
+        signal.raise_signal(signal.Signals[stopped_by])
+        raise KeyboardInterrupt  # the caller's handler has returned, and there is no whole result to give
     return rows
 
 
-def _models(
-    base: Settings, mixers: Any, usual_options: Mapping[str, Any], lengths: Sequence[int], reporter: Reporter
-) -> dict[str, Settings]:
-    """The settings for each list of mixers. All are checked here, before any trains."""
-    objective = cast(Probe, build_objective(base.stages[0]))
-    for length in lengths:
-        objective.check_length(length)
+def _at_best_rates(
+    study: Study, task: str, models: Mapping[str, Row], seeds: range, rates: Sequence[float], pool: Pool
+) -> list[Row]:
+    """One round for each rate. A model and seed that has got everything right takes no further part."""
+    tried: dict[tuple[str, int], list[list[Row]]] = {(mixers, seed): [] for mixers in models for seed in seeds}
+    for rate in rates:
+        imperfect = [key for key, results in tried.items() if 1 not in map(probe_results.merit, results)]
+        trials = [_trial(task, mixers, seed, rate, models[mixers]) for mixers, seed in imperfect]
+        for trial, result in run_trials(study, trials, pool) if trials else ():
+            if "error" in result:
+                raise UserError(result["error"])
+            rows = result["rows"]
+            mixers = trial.settings["model.mixers"]
+            tried[mixers, trial.seed].append(rows)
+            scores = ", ".join(f"{row['accuracy']:.3f} at length {row['length']:,}" for row in rows)
+            pool.reporter.note(f"{mixers}, seed {trial.seed}, rate {rate}: {scores} (chance {rows[0]['chance']:.3f})")
+    return [row for results in tried.values() for row in max(results, key=probe_results.merit, default=[])]
+
+
+def _trial(task: str, mixers: str, seed: int, rate: float, model: Row) -> Trial:
+    name = re.sub(r"[^\w,]+", "_", mixers).replace(",", "+")[-150:]  # a plug-in's path may be long
+    varied = {"model.mixers": mixers, "optimizer.learning_rate": rate}
+    return Trial(f"{task}-{name}-seed{seed}-rate{rate}", varied, seed, model)
+
+
+def _models(base: Settings, mixers: Any, usual_options: Mapping[str, Any], longest: int) -> dict[str, Row]:
+    """For each list of mixers, the settings that follow from it."""
     entries = mixers if isinstance(mixers, list | tuple) else [mixers]
     stacks = [overrides.plain(entry, "model.mixers") for entry in entries or MIXERS]
     if not all(stacks):
@@ -118,17 +140,16 @@ def _models(
     if strangers := sorted(given.keys() - _options_for(everyone, given).keys()):
         raise UserError(f"None of these mixers has model.mixer_options.{strangers[0]}. Correct it, or leave it out.")
 
+    # Only learned positions tie a run to the lengths that it is tested at.
+    reach = longest if base.model["name"] == "gpt" else base.stages[0].seq_len
     models = {}
     for stack in stacks:
-        # Only learned positions tie a run to the lengths that it is tested at.
-        reach = max(lengths) if base.model["name"] == "gpt" else base.stages[0].seq_len
-        model = {"context": max(1024, reach), "depth": max(2, len(stack))} | base.model
         built_in = [name for name in stack if name in MIXERS]
-        model["mixer_options"] = _options_for(built_in, usual_options) | _options_for(stack, given)
-        needed = {"model.mixers": stack, "data.tokenizer": f"ids:{objective.vocabulary_size}"}
-        models[",".join(stack)] = settings = recipes.change(dataclasses.replace(base, model=model), needed)
-        built = Experiment(settings, None, reporter).model
-        (built if "context" in base.model else _reaching(built, max(lengths))).check_window(max(lengths))
+        models[",".join(stack)] = {
+            "model.context": base.model.get("context", max(1024, reach)),
+            "model.depth": base.model.get("depth", max(2, len(stack))),
+            "model.mixer_options": _options_for(built_in, usual_options) | _options_for(stack, given),
+        }
     return models
 
 
@@ -141,53 +162,44 @@ def _options_for(mixers: Sequence[str], options: Mapping[str, Any]) -> dict[str,
     return {key: value for key, value in options.items() if any(key in option_types(name) for name in mixers)}
 
 
-def _best_trial(
-    mixers: str, model: Settings, seed: int, rates: Sequence[float], lengths: list[int], out: Path, reporter: Reporter
-) -> list[Row]:
-    def merit(rows: list[Row]) -> float:
-        return statistics.fmean(row["validation_accuracy"] for row in rows)
+@dataclasses.dataclass(frozen=True)
+class _Accuracy(Scorer):
+    """Its `rows` have the accuracy at each length. They are kept in the trial's folder."""
 
-    trials, task = [], model.stages[0].objective["name"]
-    name = re.sub(r"[^\w,]+", "_", mixers).replace(",", "+")[-150:]  # a plug-in's path may be long
-    for rate in rates:
-        settings = recipes.change(model, {"seed": seed, "optimizer.learning_rate": rate})
-        folder = out / f"{task}-{name}-seed{seed}-rate{rate}"
-        facts = {"task": task, "mixers": mixers, "seed": seed, "learning_rate": rate}
-        trials.append(_trial(facts, settings, lengths, folder, reporter))
-        scores = ", ".join(f"{row['accuracy']:.3f} at length {row['length']:,}" for row in trials[-1])
-        reporter.note(f"{mixers}, seed {seed}, rate {rate}: {scores} (chance {trials[-1][0]['chance']:.3f})")
-        if merit(trials[-1]) == 1:  # no later rate could do better
-            break
-    return max(trials, key=merit)
+    objective: Probe
+    lengths: list[int]
+    keeps_context: bool  # the user has chosen one, which the lengths must fit in
 
+    def check(self, experiment: Experiment) -> None:
+        longest = max(self.lengths)
+        model = experiment.model if self.keeps_context else _reaching(experiment.model, longest)
+        model.check_window(longest)
 
-def _trial(facts: Row, settings: Settings, lengths: list[int], folder: Path, reporter: Reporter) -> list[Row]:
-    """Train and test one run, or do whatever of that is left."""
-    stage, results = settings.stages[0], folder / probe_results.NAME
-    summary = train(dataclasses.asdict(settings), out=folder, reporter=reporter, callbacks=[_Outdate(results)])
-    if summary.signal:
-        raise _Interrupted(summary.signal)
-    if skipped := summary.stages[stage.name]["skipped"]:
-        reporter.warn(f"{folder.name} withheld {skipped:,} updates that were not finite. Try a lower rate.")
-    with suppress(OSError, ValueError, LookupError, TypeError):  # they can be worked out again
-        rows = json.loads(results.read_bytes())
-        if [row["length"] for row in rows] == lengths:
-            return [row | facts for row in rows]
+    def callbacks(self, run: Path) -> list[Callback]:
+        return [_Outdate(run / probe_results.NAME)]
 
-    trained, objective = load(folder), cast(Probe, build_objective(stage))
+    def score(self, trial: Trial, summary: Summary, reporter: Reporter) -> dict[str, Any]:
+        ((task, totals),) = summary.stages.items()
+        if skipped := totals["skipped"]:
+            reporter.warn(f"{trial.name} withheld {skipped:,} updates that were not finite. Try a lower rate.")
+        facts = {"task": task, "mixers": trial.settings["model.mixers"], "seed": trial.seed}
+        facts["learning_rate"] = trial.settings["optimizer.learning_rate"]
+        with suppress(OSError, UserError):  # they can be worked out again
+            rows = probe_results.read(summary.run)
+            if [row["length"] for row in rows] == self.lengths:
+                return {"rows": [row | facts for row in rows]}
 
-    def accuracy(purpose: int, length: int) -> float:
-        batches = objective.test_batches([settings.seed, purpose], length)
-        model = _reaching(trained.model, length)
-        return score(model, objective, trained.params, batches, HeldOut(), reporter)["accuracy"]["value"]
-
-    facts = facts | {"trained_length": stage.seq_len, "chance": objective.chance}
-    rows = [
-        facts | {"length": it, "accuracy": accuracy(_TEST, it), "validation_accuracy": accuracy(_VALIDATION, it)}
-        for it in lengths
-    ]
-    write_atomically(results, json.dumps(rows).encode() + b"\n")
-    return rows
+        trained = load(summary.run)
+        facts |= {"trained_length": trained.settings.stages[0].seq_len, "chance": self.objective.chance}
+        rows = [facts | {"length": length} for length in self.lengths]
+        for row in rows:
+            model = _reaching(trained.model, row["length"])
+            for key, purpose in _PURPOSES.items():
+                batches = self.objective.test_batches([trial.seed, purpose], row["length"])
+                scores = score(model, self.objective, trained.params, batches, HeldOut(), reporter)
+                row[key] = scores["accuracy"]["value"]
+        write_atomically(summary.run / probe_results.NAME, json.dumps(rows).encode() + b"\n")
+        return {"rows": rows}
 
 
 class _Outdate(Callback):

@@ -1,20 +1,19 @@
 """The results that `probe` leaves in its runs, grouped for a table and a figure."""
 
 import statistics
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import msgspec
 import numpy as np
 
 from ssmjax.errors import UserError
 from ssmjax.experiments.figures import Curve, Panel
-from ssmjax.runs import groups
+from ssmjax.experiments.tables import Row
+from ssmjax.runs import groups, reader
 from ssmjax.settings.validation import Count
 
 NAME = "probe.json"
-Row = dict[str, Any]
 
 
 class _Result(msgspec.Struct):
@@ -29,36 +28,42 @@ class _Result(msgspec.Struct):
     validation_accuracy: float | None = None
 
 
-def _read(run: Path) -> list[Row]:
+def read(run: Path) -> list[Row]:
+    """A row for each length."""
     try:
         results = msgspec.json.decode((run / NAME).read_bytes(), type=list[_Result])
         if not results:
             raise ValueError("it is empty")
     except (ValueError, msgspec.DecodeError) as error:
         raise UserError(f"{run / NAME} is damaged ({error}). Delete it, and run the probe again.") from error
-    return [{"run": str(run)} | msgspec.structs.asdict(it) for it in sorted(results, key=lambda it: it.length)]
+    return [msgspec.structs.asdict(it) for it in sorted(results, key=lambda it: it.length)]
 
 
-def rows(runs: Mapping[Path, groups.Traits]) -> list[Row]:
-    """A row for each length of each seed's best learning rate, which is chosen as `probe` chooses it."""
+def merit(results: Sequence[Row]) -> float:
+    """What a seed's best learning rate has the most of."""
+    return statistics.fmean(
+        row["accuracy"] if row["validation_accuracy"] is None else row["validation_accuracy"] for row in results
+    )
 
-    def merit(trial: list[Row]) -> float:
-        return statistics.fmean(
-            it["accuracy"] if it["validation_accuracy"] is None else it["validation_accuracy"] for it in trial
-        )
 
-    def traits(trial: list[Row]) -> groups.Traits:
-        first = trial[0]
-        told = {"model.mixers": first["mixers"], "seed": str(first["seed"]), "seq_len": str(first["trained_length"])}
-        # A probe sets the context from the lengths that it tests.
-        stored = runs[Path(first["run"])].items()
-        return told | {key: it for key, it in stored if it and key not in ("optimizer.learning_rate", "model.context")}
+def _traits(run: Path, first: Row) -> groups.Traits:
+    """Without the rate, of which the best is taken, or the context, which follows from the lengths that are tested."""
+    reported = {"model.mixers": first["mixers"], "seed": str(first["seed"]), "seq_len": str(first["trained_length"])}
+    stored = reader.traits(run).items()
+    return reported | {key: it for key, it in stored if it and key not in ("optimizer.learning_rate", "model.context")}
 
+
+def rows(runs: Sequence[Path]) -> list[Row]:
+    """A row for each length of each seed's best learning rate."""
+    results = {run: read(run) for run in runs}
+    traits = {run: _traits(run, results[run][0]) for run in runs}
     found: list[Row] = []
-    for trials in groups.by(map(_read, runs), lambda trial: trial[0]["task"]).values():
-        best = [max(some, key=merit) for some in groups.by(trials, lambda it: frozenset(traits(it).items())).values()]
-        named = groups.group([(trial[0]["run"], traits(trial)) for trial in best], always=["model.mixers"])
-        found += [row | facts for trial, facts in zip(best, named, strict=True) for row in trial]
+    for same_task in groups.by(results, lambda run: results[run][0]["task"]).values():
+        rivals = groups.by(same_task, lambda run: frozenset(traits[run].items())).values()
+        best = [max(some, key=lambda run: merit(results[run])) for some in rivals]
+        named = groups.group([(str(run), traits[run]) for run in best], always=["model.mixers"])
+        for run, facts in zip(best, named, strict=True):
+            found += [{"run": str(run)} | row | facts for row in results[run]]
     for members in groups.by(found, lambda row: (row["task"], row["group"], row["length"])).values():
         groups.add_statistics(members, ["accuracy"], lambda row: True)
     return found

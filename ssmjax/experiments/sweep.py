@@ -1,5 +1,6 @@
 """`sweep`: train a recipe for every combination of some settings and seeds. This process never starts JAX."""
 
+import math
 import os
 import re
 from collections.abc import Mapping, Sequence
@@ -9,19 +10,17 @@ from typing import Annotated, Any
 
 from msgspec import Meta
 
-from ssmjax.errors import UserError
-from ssmjax.experiments import folders, grid
+import ssmjax
+from ssmjax.errors import RunError, UserError
+from ssmjax.experiments import folders, grid, tables
 from ssmjax.experiments.pool import Pool
-from ssmjax.experiments.trials import Plan
-from ssmjax.experiments.workers import Place, Stopped, places
-from ssmjax.files import local_path
+from ssmjax.experiments.runner import run_trials
+from ssmjax.experiments.trials import Scorer, Study
 from ssmjax.reporting import Reporter
-from ssmjax.runs import groups, manifest
+from ssmjax.runs import groups, reader
 from ssmjax.settings import overrides, recipes
 from ssmjax.settings.validation import Count, build
 from ssmjax.training.stopping import Stop
-
-_SCORES = ("bits_per_byte", "loss", "parameters", "tokens", "seconds")
 
 
 @dataclass(frozen=True)
@@ -54,57 +53,61 @@ def sweep(
     The other arguments are `train`'s. Returns `stopped_by`, as in its summary, and `trials`: a row for each, whose
     `state` is "finished", "failed" or "unfinished".
     """
-    stop, reporter, counts = (
-        Stop(stop_after),
-        reporter or Reporter(),
-        build(_Counts, {"seeds": seeds, "parallel": parallel}),
-    )
-    folder, common = local_path(out), recipes.changes(settings, data, val_data)
-    if folder.is_file() or (folder / manifest.NAME).exists():
-        raise UserError(f"{folder} is a file or a run, so it is left alone. Give --out a folder for the trials.")
+    stop = Stop(stop_after)
+    reporter = reporter or Reporter()
+    counts = build(_Counts, {"seeds": seeds, "parallel": parallel})
+    changes = recipes.changes(settings, data, val_data)
+    folder = folders.for_trials(out)
     if not isinstance(init_from, str | os.PathLike | None):
         raise UserError("Trials run in other processes, so init_from must be a path. Save the model first.")
-    written = recipes.read_recipe(recipe)
+    plain_recipe = recipes.read_recipe(recipe)
     stages = [stages] if isinstance(stages, str) else stages
-    plan = Plan(written if overrides.is_group(recipe) else recipe, common, stages, init_from, folder)
-    first = recipes.load_recipe(written, {key: it for key, it in common.items() if key == "seed"}).seed
-    trials = grid.trials(vary or {}, range(first, first + counts.seeds), common)
+    study = Study(
+        plain_recipe if overrides.is_group(recipe) else recipe, folder, HeldOutLoss(), changes, stages, init_from
+    )
+    first_seed = recipes.load_recipe(plain_recipe, {key: it for key, it in changes.items() if key == "seed"}).seed
+    trials = grid.trials(vary or {}, range(first_seed, first_seed + counts.seeds), changes)
     # A value of the wrong type or range is refused at once.
-    chosen = [plan.settings(written, trial.settings | {"seed": trial.seed}) for trial in trials]
-    folders.refuse_repeats(trials, chosen)
+    each_settings = [recipes.load_recipe(plain_recipe, study.changes_of(trial), stages) for trial in trials]
+    folders.refuse_repeats(trials, each_settings)
     stored = folders.stored_runs(folder)
-    plan = replace(plan, changes=folders.former_defaults(stored, written, chosen) | common)
+    study = replace(study, changes=folders.former_defaults(stored, plain_recipe, each_settings) | changes)
     if not (trials := _own_share(folders.in_their_folders(trials, folder, stored), share)):
         reporter.note(f"There are more shares than trials, so share {share} has nothing to do.")
         return {"stopped_by": None, "trials": []}
 
     rows = {trial.name: _row(trial, folder) for trial in trials}
     with Pool(stop, reporter) as pool:
-        try:
-            mistakes, platform, devices = pool.call(plan.check, trials)
-        except Stopped:
-            return {"stopped_by": pool.stopped_by, "trials": _with_statistics(list(rows.values()))}
-        if len(mistakes) == len(trials):
-            raise UserError(next(iter(mistakes.values())))
-        where = [Place()] if counts.parallel == 1 else places(platform, devices, counts.parallel, os.environ)
-        with reporter.task("trials", len(trials)) as advance:
-
-            def record(name: str, result: dict[str, Any]) -> None:
-                row = rows[name] = rows[name] | result
-                ended = f"[{sum(it['state'] != 'unfinished' for it in rows.values())}/{len(rows)}] {name}"
-                if row["error"]:
-                    reporter.warn(f"{ended} failed: {row['error']}")
-                else:
-                    reporter.note(f"{ended} finished" + (f", held-out loss {row['loss']:.4f}" if row["loss"] else ""))
-                advance(1)
-
-            for name, mistake in mistakes.items():
-                record(name, {"state": "failed", "error": mistake})
-            for name, result in pool.each(plan.run, {it.name: it for it in trials if it.name not in mistakes}, where):
-                failed = isinstance(result, Exception)
-                record(name, {"state": "failed", "error": str(result)} if failed else result)
+        for number, (trial, result) in enumerate(run_trials(study, trials, pool, counts.parallel), 1):
+            row = rows[trial.name]
+            row |= result | {"state": "failed" if "error" in result else "finished"}
+            title = f"[{number}/{len(rows)}] {trial.name}"
+            if row["error"]:
+                reporter.warn(f"{title} failed: {row['error']}")
+            else:
+                reporter.note(f"{title} finished" + (f", held-out loss {row['loss']:.4f}" if row["loss"] else ""))
+    tables.add_statistics(rows.values(), lambda row: row["state"] == "finished")
     is_cut_short = any(row["state"] == "unfinished" for row in rows.values())
-    return {"stopped_by": pool.stopped_by if is_cut_short else None, "trials": _with_statistics(list(rows.values()))}
+    return {"stopped_by": pool.stopped_by if is_cut_short else None, "trials": list(rows.values())}
+
+
+class HeldOutLoss(Scorer):
+    """The last evaluation of the last stage, and what the trial cost."""
+
+    def score(self, trial: grid.Trial, summary: "ssmjax.Summary", reporter: Reporter) -> dict[str, Any]:
+        from ssmjax.runs.folder import RunFolder  # which imports JAX
+
+        scores = [*summary.stages.values()][-1]["scores"]
+        names = (reader.description(summary.run).get("main_score"), "next_token", "loss")
+        term = next((name for name in names if name in scores), None)
+        loss = scores[term]["value"] if term else None
+        if scores and (loss is None or not math.isfinite(loss)):
+            raise RunError("Its held-out loss is not finite. Try a lower learning rate.")
+        row = {"loss": loss, "parameters": reader.outline(summary.run)["parameters"]} | tables.cost(summary.stages)
+        if term == "next_token":
+            folder = RunFolder(summary.run)
+            row["bits_per_byte"] = folder.held_out().bits_per_byte(loss, folder.tokenizer().byte_lengths())
+        return row
 
 
 def _own_share(trials: list[grid.Trial], share: str) -> list[grid.Trial]:
@@ -116,10 +119,4 @@ def _own_share(trials: list[grid.Trial], share: str) -> list[grid.Trial]:
 
 def _row(trial: grid.Trial, folder: Path) -> dict[str, Any]:
     facts = {"run": str(folder / trial.name), "group": groups.label(trial.settings) or "all", "seed": trial.seed}
-    return facts | {"settings": trial.settings, "state": "unfinished", "error": None} | dict.fromkeys(_SCORES)
-
-
-def _with_statistics(rows: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    for members in groups.by(rows, lambda row: row["group"]).values():
-        groups.add_statistics(members, _SCORES, lambda row: row["state"] == "finished")
-    return rows
+    return facts | {"settings": trial.settings, "state": "unfinished", "error": None} | dict.fromkeys(tables.SCORES)

@@ -1,14 +1,35 @@
-"""Rows of results as CSV."""
+"""The rows that `sweep` and `compare` return: their statistics, their order, and their form as CSV."""
 
 import csv
 import io
+import math
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
+from ssmjax.runs import groups
 from ssmjax.runs.logs import finite_or_none
 
+Row = dict[str, Any]
+
+SCORES = ("bits_per_byte", "loss", "parameters", "tokens", "seconds")
 _NUMBER = re.compile(r"-?[0-9.]+(e[-+]?[0-9]+)?")
+
+
+def cost(stages: Mapping[str, Mapping[str, Any]]) -> Row:
+    """The tokens and seconds of all the stages together."""
+    return {key: sum(stage[key] for stage in stages.values()) for key in ("tokens", "seconds")}
+
+
+def add_statistics(rows: Iterable[Row], has_finished: Callable[[Row], bool]) -> None:
+    for members in groups.by(rows, lambda row: row["group"]).values():
+        groups.add_statistics(members, SCORES, has_finished)
+
+
+def rank(scores: Mapping[str, Any]) -> list[float]:
+    """Sorts the best first, of runs or of groups' means. Bits per byte lead, since they compare across tokenizers."""
+    values = (scores["bits_per_byte"], scores["loss"])
+    return [value if value is not None and math.isfinite(value) else math.inf for value in values]
 
 
 def as_csv(rows: Sequence[Mapping[str, Any]]) -> bytes:

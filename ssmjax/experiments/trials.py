@@ -1,18 +1,21 @@
-"""What a sweep's child processes do. JAX is imported only there."""
+"""Checks, trains and scores trials. JAX is imported only where that happens, which may be a child process."""
 
 import dataclasses
-import math
+from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import filelock
 
+import ssmjax
+from ssmjax.callbacks import Callback
 from ssmjax.errors import RunError, UserError
 from ssmjax.experiments.grid import Trial
-from ssmjax.experiments.workers import Stopped, retire
+from ssmjax.experiments.pool import Stopped
 from ssmjax.files import RUN_LOCK
+from ssmjax.hardware.workers import retire
 from ssmjax.reporting import Reporter
 from ssmjax.runs import groups
 from ssmjax.runs.reader import newest_snapshot, outline
@@ -25,30 +28,46 @@ if TYPE_CHECKING:
     from ssmjax.training.experiment import Experiment
 
 
+class Scorer(ABC):
+    """What is measured of a trial once it has trained."""
+
+    def check(self, experiment: "Experiment") -> None:  # noqa: B027
+        """Raise a UserError if this model could not be scored. No trial has trained yet."""
+
+    def callbacks(self, run: Path) -> list[Callback]:
+        return []
+
+    @abstractmethod
+    def score(self, trial: Trial, summary: "ssmjax.Summary", reporter: Reporter) -> dict[str, Any]: ...
+
+
+class Findings(NamedTuple):
+    mistakes: dict[str, str]  # by the name of the trial
+    platform: str
+    devices: int
+
+
 @dataclasses.dataclass(frozen=True)
-class Plan:
-    """What all trials have in common."""
+class Study:
+    """What the trials of a sweep or a probe have in common."""
 
     recipe: recipes.Recipe
-    changes: Mapping[str, Any]
-    stages: Sequence[str]
-    init_from: str | Path | None
     out: Path
+    scorer: Scorer
+    changes: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    stages: Sequence[str] = ()
+    init_from: str | Path | None = None
 
-    def _changes(self, varied: Mapping[str, Any]) -> dict[str, Any]:
-        return {**self.changes, **recipes.changes(varied)}
+    def changes_of(self, trial: Trial) -> dict[str, Any]:
+        return {**self.changes, **recipes.changes({**trial.implied, **trial.settings}), "seed": trial.seed}
 
-    def settings(self, written: dict[str, Any], varied: Mapping[str, Any]) -> Settings:
-        return recipes.load_recipe(written, self._changes(varied), self.stages)
-
-    def check(self, trials: Sequence[Trial], reporter: Reporter) -> tuple[dict[str, str], str, int]:
-        """Prepare the data. Returns the mistake in each trial that has one, the platform, and its number of devices.
+    def check(self, trials: Sequence[Trial], reporter: Reporter) -> Findings:
+        """Prepare the data, and build each group's model.
 
         A trial's folder that was begun with other settings, data or code is an error, or the table would mix the two.
         """
         import jax
 
-        from ssmjax.api.load import load
         from ssmjax.api.train import resolve
         from ssmjax.hardware.devices import start_devices
         from ssmjax.runs.folder import RunFolder
@@ -56,66 +75,57 @@ class Plan:
         from ssmjax.training.experiment import Experiment
 
         start_devices()
-        mistakes, texts = dict[str, str](), set()
-        blank = [it for trial in trials if (it := RunFolder(self.out / trial.name)).is_blank()]
-        source = None if self.init_from is None else load(self.init_from, reporter=reporter)
-        for same in groups.by(trials, lambda trial: groups.label(trial.settings)).values():
-            changes = self._changes(same[0].settings)
-            begun = {it.seed: run for it in same if not (run := RunFolder(self.out / it.name)).is_blank()}
+        mistakes: dict[str, str] = {}
+        texts = set()
+        blank = [folder for trial in trials if (folder := RunFolder(self.out / trial.name)).is_blank()]
+        source = None if self.init_from is None else ssmjax.load(self.init_from, reporter=reporter)
+        for group in groups.by(trials, lambda trial: groups.label(trial.settings)).values():
+            changes = self.changes_of(group[0])
+            started = {it.seed: folder for it in group if not (folder := RunFolder(self.out / it.name)).is_blank()}
             # New trials get today's recipe, so the others must match that. What `auto` chooses varies from day to day.
-            keeps_its_recipe = begun and (self.recipe == auto.NAME or not blank)
+            keeps_its_recipe = started and (self.recipe == auto.NAME or not blank)
             try:
-                basis = next(iter(begun.values())) if keeps_its_recipe else blank[0]
+                basis = next(iter(started.values())) if keeps_its_recipe else blank[0]
                 _, chosen = resolve(self.recipe, basis, changes, self.stages, Reporter(), is_new_model=source is None)
                 tokenizer = None
                 if source:
                     chosen, tokenizer, _ = adopting.adopt(chosen, source, changes, Reporter())
-                experiment = Experiment(chosen, tokenizer, reporter, is_stored=len(begun) == len(same))
+                experiment = Experiment(chosen, tokenizer, reporter, is_stored=len(started) == len(group))
+                self.scorer.check(experiment)
             except Exception as error:  # the user's own code may raise anything
                 cause = str(error) if isinstance(error, UserError | RunError) else f"{type(error).__name__}: {error}"
-                mistakes |= {trial.name: cause for trial in same}
+                mistakes |= {trial.name: cause for trial in group}
                 retire()  # its device may have stalled
                 continue
             texts.add(hash(experiment.data.tokenizer.decode(experiment.held_out.tokens)))
-            for seed, folder in begun.items():
+            for seed, folder in started.items():
                 experiment.settings = dataclasses.replace(experiment.settings, seed=seed)
                 _check_goes_on(folder, experiment)
         if len(texts) > 1:
             reporter.warn("These trials hold out different text. For losses that compare exactly, give --val-data.")
         device = jax.local_devices()[0]
         platform = next((it for it in ("cuda", "rocm") if it in device.client.platform_version), device.platform)
-        return mistakes, platform, jax.local_device_count()
+        return Findings(mistakes, platform, jax.local_device_count())
 
     def run(self, trial: Trial, reporter: Reporter) -> dict[str, Any]:
         """Train whatever is left of the trial, and return its scores."""
-        from ssmjax.api.train import train
-        from ssmjax.runs.folder import RunFolder
-
-        folder = RunFolder(self.out / trial.name)
-        _wait_for_other_writers(folder.path, reporter)
-        before, changes = newest_snapshot(folder.path), self._changes(trial.settings) | {"seed": trial.seed}
-        summary = train(
+        folder = self.out / trial.name
+        _wait_for_other_writers(folder, reporter)
+        snapshot_before = newest_snapshot(folder)
+        summary = ssmjax.train(
             self.recipe,
-            out=folder.path,
+            out=folder,
             stages=self.stages,
             init_from=self.init_from,
-            settings=changes,
+            settings=self.changes_of(trial),
             reporter=reporter,
+            callbacks=self.scorer.callbacks(folder),
         )
-        if summary.stopped_by:
-            raise Stopped(summary.stopped_by)
-        if newest_snapshot(folder.path) != before:
+        if reason := summary.signal or summary.stopped_by:
+            raise Stopped(reason)
+        if newest_snapshot(folder) != snapshot_before:
             retire()  # or the next trial would report this one's peak memory
-
-        scores = [*summary.stages.values()][-1]["scores"]
-        loss, bits = scores.get("next_token", scores.get("loss", {})).get("value"), None
-        if scores and not math.isfinite(math.nan if loss is None else loss):
-            raise RunError("Its held-out loss is not finite. Try a lower learning rate.")
-        if "next_token" in scores:
-            bits = folder.held_out().bits_per_byte(loss, folder.tokenizer().byte_lengths())
-        totals = {key: sum(stage[key] for stage in summary.stages.values()) for key in ("tokens", "seconds")}
-        parameters = outline(folder.path)["parameters"]
-        return {"state": "finished", "loss": loss, "bits_per_byte": bits, "parameters": parameters} | totals
+        return self.scorer.score(trial, summary, reporter)
 
 
 def _check_goes_on(folder: "RunFolder", experiment: "Experiment") -> None:

@@ -24,7 +24,7 @@ from ssmjax.settings.validation import Count
 
 Symbols = Annotated[int, Meta(ge=2, le=2**20, description=f"between 2 and {2**20:,}")]
 Items = Annotated[int, Meta(ge=2, le=6, description="between 2 and 6")]
-Rows = tuple[np.ndarray, np.ndarray]  # tokens and targets, each [rows, length]
+TokensAndTargets = tuple[np.ndarray, np.ndarray]  # each [rows, length]
 
 UNSCORED = -1  # as a target
 _TEST_TOKENS_AT_ONCE = 8192
@@ -54,9 +54,9 @@ class Probe(Objective):
         return 1
 
     @abstractmethod
-    def draw(self, random: np.random.Generator, rows: int, length: int) -> Rows: ...
+    def draw(self, random: np.random.Generator, rows: int, length: int) -> TokensAndTargets: ...
 
-    def draw_test(self, random: np.random.Generator, rows: int, length: int) -> Rows:
+    def draw_test(self, random: np.random.Generator, rows: int, length: int) -> TokensAndTargets:
         return self.draw(random, rows, length)
 
     def test_batches(self, seed: list[int], length: int) -> Batches:
@@ -120,11 +120,11 @@ class _Tracking(Probe):
     def chance(self) -> float:
         return 1 / self.vocabulary_size
 
-    def draw(self, random: np.random.Generator, rows: int, length: int) -> Rows:
+    def draw(self, random: np.random.Generator, rows: int, length: int) -> TokensAndTargets:
         tokens = random.integers(self.vocabulary_size, size=(rows, length))
         return tokens, self.products(tokens)
 
-    def draw_test(self, random: np.random.Generator, rows: int, length: int) -> Rows:
+    def draw_test(self, random: np.random.Generator, rows: int, length: int) -> TokensAndTargets:
         """Only the last quarter is scored. The start of a long row is a short row, and would flatter a model."""
         tokens, targets = self.draw(random, rows, length)
         targets[:, : 3 * length // 4] = UNSCORED
@@ -188,7 +188,7 @@ class Recall(Probe):
     def shortest(self) -> int:
         return 3 * self.pairs
 
-    def draw(self, random: np.random.Generator, rows: int, length: int) -> Rows:
+    def draw(self, random: np.random.Generator, rows: int, length: int) -> TokensAndTargets:
         (tokens, targets), start = _blank(rows, length), 2 * self.pairs
         keys = 1 + _distinct(random, rows, self.pairs, self.symbols)
         values = 1 + self.symbols + random.integers(self.symbols, size=keys.shape)
@@ -223,7 +223,7 @@ class Copying(_Marked):
     def shortest(self) -> int:
         return 2 * self.items
 
-    def draw(self, random: np.random.Generator, rows: int, length: int) -> Rows:
+    def draw(self, random: np.random.Generator, rows: int, length: int) -> TokensAndTargets:
         (tokens, targets), end = _blank(rows, length), length - self.items
         tokens[:, end:], targets[:, end:] = self.symbols + 1, 1 + random.integers(self.symbols, size=(rows, self.items))
         np.put_along_axis(tokens, np.sort(_distinct(random, rows, self.items, end)), targets[:, end:], axis=1)
@@ -238,7 +238,7 @@ class Induction(_Marked):
     def shortest(self) -> int:
         return 3
 
-    def draw(self, random: np.random.Generator, rows: int, length: int) -> Rows:
+    def draw(self, random: np.random.Generator, rows: int, length: int) -> TokensAndTargets:
         tokens, targets = 1 + random.integers(self.symbols, size=(rows, length)), np.full((rows, length), UNSCORED)
         each, first = np.arange(rows), random.integers(length - 2, size=rows)
         tokens[each, first] = tokens[:, -1] = self.symbols + 1
@@ -256,7 +256,7 @@ PROBES: dict[str, type[Probe]] = {
 }
 
 
-def _batch(rows: Rows) -> Batch:
+def _batch(rows: TokensAndTargets) -> Batch:
     return {"tokens": rows[0].astype(np.int32), "targets": rows[1].astype(np.int32)}
 
 
@@ -264,7 +264,7 @@ def _already_whole(resident: Any, batch: Batch) -> Batch:
     return batch
 
 
-def _blank(rows: int, length: int) -> Rows:
+def _blank(rows: int, length: int) -> TokensAndTargets:
     return np.zeros((rows, length), int), np.full((rows, length), UNSCORED)
 
 

@@ -20,7 +20,7 @@ from ssmjax.pages.identity import site_identity
 from ssmjax.pages.run_view import RunView
 from ssmjax.pages.speed import stage_speed
 from ssmjax.runs import groups, manifest
-from ssmjax.runs.reader import EXPORT, description, outline, runs_in
+from ssmjax.runs.reader import EXPORT, outline, runs_in, traits
 from ssmjax.runs.safe_files import conform, own_file
 from ssmjax.web.guard import Refusal, json_response, read_json
 
@@ -152,7 +152,7 @@ class _Site:
 
     def groups(self, names: list[str]) -> list[str]:
         """The name of each run's group, among these runs."""
-        return [it["group"] for it in groups.group([(it, groups.traits(description(self._named(it)))) for it in names])]
+        return [it["group"] for it in groups.group([(it, traits(self._named(it))) for it in names])]
 
     def contents(self) -> dict[str, Any]:
         return self._view(self._folder).contents() | {"identity": self.identity()}

@@ -1,20 +1,14 @@
 """Which runs are repeats of one another with other seeds, and what tells the groups apart. It needs no JAX."""
 
-import dataclasses
 import json
 import math
 import re
 import statistics
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
-from contextlib import suppress
 from pathlib import PurePath
 from typing import Any, TypeVar
 
-from ssmjax.errors import UserError
-from ssmjax.runs import upgrading
 from ssmjax.runs.manifest import FITTING, IMPORTED, WATCHING
-from ssmjax.settings.schema import Settings
-from ssmjax.settings.validation import build
 
 T = TypeVar("T")
 Traits = dict[str, str]
@@ -34,13 +28,10 @@ def spell(value: Any) -> str:
 
 
 def traits(description: Mapping[str, Any]) -> Traits:
-    """What decides a run's result, from the content of its `run.json`. There are none if that does not say."""
+    """What decides a run's result, from its `reader.description`. There are none if that does not say."""
     settings = description.get("settings")
     if not isinstance(settings, dict) or description.get("recipe") in (None, IMPORTED):
         return {}
-    with suppress(UserError):
-        whole = build(Settings, upgrading.description(description)["settings"])
-        settings = json.loads(json.dumps(dataclasses.asdict(whole)))
     kept = {key: value for key, value in settings.items() if key not in WATCHING}
     origin = {key: description.get(key) or {} for key in ("hashes", "parents")}
     found = _flatten({"recipe": description["recipe"]} | kept | origin)
@@ -51,7 +42,7 @@ def traits(description: Mapping[str, Any]) -> Traits:
     own = by(list(found), lambda key: key.split(".", 2)[-1] if key.startswith("stages.") else None)
     for short, keys in own.items():
         if short not in (None, "name") and len(keys) == len(stages) and len({found[key] for key in keys}) == 1:
-            found[short] = [found.pop(key) for key in keys][0]  # noqa: RUF015 - it removes them all
+            (found[short],) = {found.pop(key) for key in keys}
     return found
 
 
@@ -129,6 +120,10 @@ def label(settings: Mapping[str, Any]) -> str:
     return ", ".join(it if key in _SELF_EVIDENT else f"{names[key]}={it}" for key, it in values.items())
 
 
+def _is_finite(value: float | None) -> bool:
+    return value is not None and math.isfinite(value)
+
+
 def add_statistics(rows: Sequence[dict[str, Any]], keys: Sequence[str], counts: Callable[[Any], bool]) -> None:
     """Give each of one group's rows the `mean` and `spread` of `keys`, over the `seeds` rows for which `counts` holds.
 
@@ -136,7 +131,7 @@ def add_statistics(rows: Sequence[dict[str, Any]], keys: Sequence[str], counts: 
     """
     counted = list(filter(counts, rows))
     columns = {key: [row[key] for row in counted] for key in keys}
-    columns = {key: all(it is not None and math.isfinite(it) for it in some) * some for key, some in columns.items()}
+    columns = {key: values if all(map(_is_finite, values)) else [] for key, values in columns.items()}
     mean = {key: statistics.fmean(values) if values else None for key, values in columns.items()}
     spread = {key: statistics.stdev(values) if len(values) > 1 else None for key, values in columns.items()}
     for row in rows:

@@ -1,18 +1,27 @@
-"""What a run is and how far it has come, from its small files and the end of its log."""
+"""What a run is and how far it has come, from its small files and the end of its log.
 
+It needs no JAX, follows no link out of the run, and makes what it can of a run that is damaged or still being written.
+"""
+
+import dataclasses
+import json
 import os
 import time
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import msgspec
 
-from ssmjax.runs import manifest, status
+from ssmjax.errors import UserError
+from ssmjax.runs import groups, manifest, status, upgrading
 from ssmjax.runs.logs import METRICS
 from ssmjax.runs.metric_blocks import Step
 from ssmjax.runs.safe_files import conform, fitting, modified_at, own_file, read_last_objects, read_object
 from ssmjax.runs.stored_arrays import snapshot_paths
+from ssmjax.settings.schema import Settings
+from ssmjax.settings.validation import build
 
 EXPORT = "model.json"
 _DEEPEST = 3
@@ -49,17 +58,33 @@ def newest_snapshot(run: Path) -> str | None:
     return f"snapshots/{found[0].name}" if found else None
 
 
+def up_to_date(stored: dict[str, Any]) -> dict[str, Any]:
+    """The content of a `run.json` in today's form. If its settings are sound, every default is written out."""
+    current = upgrading.description(stored)
+    if mapping(stored.get("settings")):
+        with suppress(UserError):
+            settings = dataclasses.asdict(build(Settings, current["settings"]))
+            current["settings"] = json.loads(json.dumps(settings))
+    return current
+
+
+def traits(run: Path | None) -> groups.Traits:
+    """What decides a run's result. An export has none, and nor has a model that is only in memory."""
+    return groups.traits(description(run)) if run and own_file(run, manifest.NAME) else {}
+
+
 def description(run: Path) -> dict[str, Any]:
     """`run.json`, or as much of it as an export's sidecar holds."""
     if stored := read_object(run, manifest.NAME):
-        return stored
+        return up_to_date(stored)
     sidecar = read_object(run, EXPORT)
     settings = {"model": sidecar.get("model_config")} | mapping(sidecar.get("checkpoint_config")) if sidecar else {}
     return mapping(sidecar.get("provenance")) | {"settings": settings, "parameters": sidecar.get("num_parameters")}
 
 
 def outline(run: Path) -> dict[str, Any]:
-    described, stored = description(run), read_object(run, status.NAME)
+    described = description(run)
+    stored = read_object(run, status.NAME)
     is_run = modified_at(run, manifest.NAME) is not None
     lines = fitting(read_last_objects(run, METRICS, _TAIL_BYTES), Step)
     last = lines[-1] if lines else {}

@@ -11,7 +11,7 @@ import pytest
 
 import ssmjax
 from ssmjax.experiments import curves, figures, probe_results
-from ssmjax.runs import groups
+from ssmjax.runs import groups, reader
 from tests.support import SMALL_SSM
 from tests.web.runs import write_run
 
@@ -25,7 +25,8 @@ def named(*changes):
             "stages": stages,
             "save": {"keep": save},
         }
-        return groups.traits({"recipe": recipe, "settings": settings | more, "hashes": {"training data": text * 64}})
+        stored = {"recipe": recipe, "settings": settings | more, "hashes": {"training data": text * 64}}
+        return groups.traits(reader.up_to_date(stored))
 
     return [it["group"] for it in groups.group([(f"run {n}", traits(**it)) for n, it in enumerate(changes)])]
 

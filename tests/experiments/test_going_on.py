@@ -12,28 +12,11 @@ import pytest
 import ssmjax
 from ssmjax.cli.experiments import read_vary
 from ssmjax.errors import RunError
-from ssmjax.experiments import pool, workers
+from ssmjax.experiments import pool, sweep
 from tests.support import SMALL_SSM, flags
 
 QUICK = SMALL_SSM | {"steps": 3}
 BEGUN = "model.dropout=0.10,optimizer.learning_rate=1e-2,seed=0"
-
-
-class InThisProcess:
-    """In place of a child, which would take seconds to start."""
-
-    is_spent = False
-
-    def __init__(self, place):
-        self.process = self
-
-    def call(self, function, reporter, *arguments):
-        return function(*arguments, reporter)
-
-    def stop(self):
-        """It has no process."""
-
-    close = kill = stop
 
 
 @pytest.fixture(scope="module")
@@ -46,7 +29,7 @@ def finished(corpus, tmp_path_factory):
 
 @pytest.fixture
 def out(finished, tmp_path, monkeypatch):
-    monkeypatch.setattr(pool, "Worker", InThisProcess)
+    monkeypatch.setattr(sweep, "Pool", pool.ThisProcess)  # a child would take seconds to start
     return shutil.copytree(finished, tmp_path / "out")
 
 
@@ -77,16 +60,16 @@ class Unreadable:
 
 
 def test_a_call_that_the_child_cannot_read_fails():
-    worker = workers.Worker(workers.Place())
+    worker = pool.start_worker(pool.Place())
     with closing(worker), pytest.raises(RunError, match="exit status 1"):
-        worker.call(print, ssmjax.Reporter(), Unreadable())
+        worker.call(print, Unreadable())
 
 
-def origin(name, reporter):
+def origin(name):
     return Path(importlib.import_module(name).__file__).parent
 
 
-def litter(reporter):
+def litter():
     atexit.register(shutil.rmtree, folder := tempfile.mkdtemp())
     return Path(folder)
 
@@ -96,10 +79,10 @@ def test_a_child_takes_only_plugins_from_the_current_folder_and_cleans_up(tmp_pa
         (tmp_path / f"{name}.py").touch()
     monkeypatch.chdir(tmp_path)
     monkeypatch.syspath_prepend(tmp_path)
-    worker = workers.Worker(workers.Place())
+    worker = pool.start_worker(pool.Place())
     try:
-        numpy, plugin = (worker.call(origin, ssmjax.Reporter(), name) for name in ("numpy", "my_mixers"))
-        folder = worker.call(litter, ssmjax.Reporter())
+        numpy, plugin = (worker.call(origin, name) for name in ("numpy", "my_mixers"))
+        folder = worker.call(litter)
     finally:
         worker.close()
     assert numpy != tmp_path == plugin and not folder.exists()

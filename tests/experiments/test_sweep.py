@@ -11,7 +11,7 @@ import pytest
 
 import ssmjax
 from ssmjax.cli.experiments import read_vary
-from ssmjax.experiments import grid, workers
+from ssmjax.experiments import grid, pool
 from ssmjax.settings import recipes
 from tests.support import SMALL_SSM, assert_same_run, finish, flags, start, wait_until
 
@@ -82,12 +82,12 @@ def test_a_mistake_is_refused_before_anything_starts(cli, tmp_path, monkeypatch,
     ],
 )
 def test_each_child_gets_one_of_the_allowed_devices(platform, environment, name, expected):
-    assert [it.variables[name] for it in workers.places(platform, 3, 2, environment)] == expected
+    assert [it.variables[name] for it in pool.places(platform, 3, 2, environment)] == expected
     with pytest.raises(ssmjax.UserError, match="there are 3"):
-        workers.places(platform, 3, 4, environment)
+        pool.places(platform, 3, 4, environment)
 
 
-def whereabouts(reporter):
+def whereabouts():
     print("This must stay out of the pipe.")
     return os.environ["CUDA_VISIBLE_DEVICES"], os.sched_getaffinity(0)
 
@@ -95,9 +95,9 @@ def whereabouts(reporter):
 @pytest.mark.skipif(not hasattr(os, "sched_getaffinity"), reason="only Linux can pin a process")
 def test_a_child_stays_in_its_place():
     core = max(os.sched_getaffinity(0))
-    worker = workers.Worker(workers.Place({"CUDA_VISIBLE_DEVICES": "3"}, (core,)))
+    worker = pool.start_worker(pool.Place({"CUDA_VISIBLE_DEVICES": "3"}, (core,)))
     try:
-        assert worker.call(whereabouts, ssmjax.Reporter()) == ("3", {core})
+        assert worker.call(whereabouts) == ("3", {core})
     finally:
         worker.close()
 

@@ -63,8 +63,8 @@ def test_skimming_finds_every_loss_and_evaluation():
     (skimmed,), _ = metric_blocks.skim(text.encode())
     (parsed,), _ = metric_blocks.parse(text.encode())
     for name in ("step", "loss", "val_loss"):
-        np.testing.assert_array_equal(skimmed.columns[name], parsed.columns[name])
-    assert np.isfinite(skimmed.columns["seconds"]).sum() < 10
+        np.testing.assert_array_equal(skimmed.by_name[name], parsed.by_name[name])
+    assert np.isfinite(skimmed.by_name["seconds"]).sum() < 10
 
 
 @pytest.mark.parametrize(
