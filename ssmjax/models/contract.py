@@ -12,6 +12,7 @@ from ssmjax.arrays import Params, State
 from ssmjax.errors import UserError
 from ssmjax.models.parameters import Plan
 from ssmjax.ops.products import product
+from ssmjax.ops.recurrences import ScanCall
 from ssmjax.ops.scans import ScanName
 from ssmjax.ops.segments import Segments
 from ssmjax.settings.validation import Count
@@ -40,6 +41,8 @@ class LanguageModel(ABC):
 
     # Settings that may differ from those that the weights were trained with.
     adjustable: ClassVar[tuple[str, ...]] = ()
+    # Whether it reads its matrices only through `ops.products`, and so takes them in any stored form.
+    takes_stored_weights: ClassVar[bool] = False
 
     @abstractmethod
     def plan(self) -> Plan:
@@ -99,6 +102,14 @@ class LanguageModel(ABC):
         """The parts that predicting the next token needs."""
         return tuple(self.plan())
 
+    def mixer_names(self) -> tuple[str, ...]:
+        """The mixers that repeat down its blocks."""
+        return ()
+
+    def has_mlp(self, mixer: str) -> bool:
+        """Whether the blocks of one of `mixer_names` have an MLP."""
+        return False
+
     def block_mixers(self) -> list[str]:
         """The name of each block's mixer, as `model.mixers` gives it. A model without mixers has none."""
         return []
@@ -122,8 +133,12 @@ class LanguageModel(ABC):
         return False
 
     def scan_width(self) -> int | None:
-        """The width of the scans that follow `scan`, if the model has any."""
+        """The width of its own scans of the exclusive cell that follow `scan`, if it has any."""
         return None
+
+    def kernel_calls(self) -> list[Any]:
+        """Each kind of call in training that a kernel could serve: a ScanCall, a MatrixCall or an AttentionCall."""
+        return [ScanCall("exclusive", width)] if (width := self.scan_width()) else []
 
     def context_limit(self) -> int | None:
         """The most tokens that a state can hold, if there is a limit."""

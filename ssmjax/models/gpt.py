@@ -3,10 +3,10 @@
 from dataclasses import dataclass
 from typing import Literal, TypeGuard
 
-from ssmjax.arrays import Part
 from ssmjax.models.contract import LanguageModel
-from ssmjax.models.design import Design
-from ssmjax.models.parameters import Parameter, normal, zeros
+from ssmjax.models.design import Design, Linear
+from ssmjax.models.mixers.attention import Attention
+from ssmjax.models.parameters import normal
 from ssmjax.models.stack import Stack
 from ssmjax.settings.validation import Count, Natural, Positive
 
@@ -38,7 +38,13 @@ class GPT(Stack):
     @property
     def design(self) -> Design:
         return Design(
-            linear=self._linear,
+            linear=Linear(
+                scale=_DEVIATION,
+                residual_scale=_DEVIATION / (2 * self.depth) ** 0.5,
+                by_inputs=False,
+                nested=True,
+                bias=self.linear_bias,
+            ),
             embedding=normal(_DEVIATION),
             learned_positions=True,
             embedding_dropout=self.dropout,
@@ -53,14 +59,9 @@ class GPT(Stack):
             head_bias=self.head_bias,
         )
 
-    def _linear(self, inputs: int, outputs: int, residual: bool) -> Part:
-        deviation = _DEVIATION / (2 * self.depth) ** 0.5 if residual else _DEVIATION
-        weight = {"weight": Parameter((inputs, outputs), normal(deviation), hidden_matrix=True)}
-        return weight | ({"bias": Parameter((outputs,), zeros)} if self.linear_bias else {})
-
 
 def is_plain_gpt(model: LanguageModel) -> TypeGuard[GPT]:
     """Whether it is a GPT with ordinary attention and an MLP in every block, which is all that GPT-2 has."""
     if type(model) is not GPT or set(model.block_mixers()) != {"attention"}:
         return False
-    return model.has_mlp("attention") and not any(model.mixer_options.values())
+    return model.has_mlp("attention") and model.built_mixers()[0].options() == Attention(model.host).options()

@@ -2,22 +2,22 @@
 
 import dataclasses
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 
 from ssmjax.models.contract import LanguageModel
-from ssmjax.models.mixers.attention import Attention
-from ssmjax.models.mixers.base import Mixer
-from ssmjax.models.mixers.recurrent import Recurrent
-from ssmjax.models.mixers.registry import build_mixer
 from ssmjax.models.stack import Stack
 from ssmjax.ops import verdicts
+from ssmjax.ops.attention import AttentionCall
 from ssmjax.ops.kernel_trials import AttentionTrial, MatrixTrial, ScanTrial
+from ssmjax.ops.matrix.recurrence import MatrixCall
 from ssmjax.ops.obstacles import ASKED_BY, TITLES, Kernel, Obstacle, obstacle, refusal
-from ssmjax.ops.recurrences import find_recurrence
+from ssmjax.ops.recurrences import ScanCall, find_recurrence
 from ssmjax.ops.trials import Trial
 from ssmjax.settings.schema import Settings
+
+Call = TypeVar("Call")
 
 _NO_USE: dict[Kernel, str] = {
     "scan": "this model has no vector scan and no matrix recurrence",
@@ -104,7 +104,8 @@ def _why_refused(
     model: LanguageModel, obstacles: dict[Kernel, Obstacle | None], asked: str
 ) -> tuple[Kernel, Obstacle] | None:
     first = next(kernel for kernel in ASKED_BY if ASKED_BY[kernel] == asked)
-    if first == "scan" and (cells := [it for it in _recurrences(model) if not find_recurrence(it).has_kernel]):
+    scanned = [call.recurrence for call in _calls(model, ScanCall)]
+    if first == "scan" and (cells := [name for name in scanned if not find_recurrence(name).has_kernel]):
         return first, Obstacle(f"the cell {cells[0]} is not elementwise, or brings a scan of its own")
     if not obstacles:
         return first, Obstacle(_NO_USE[first])
@@ -151,23 +152,14 @@ def _agreed(choice: Choice, agree: Callable[[int], int]) -> Choice:
 def _trials(model: LanguageModel, kernel: Kernel) -> Sequence[Trial]:
     """One for each use that the model has for the kernel."""
     if kernel == "scan":
-        names = [it for it in _recurrences(model) if find_recurrence(it).has_kernel]
-        return [ScanTrial(name, width) for name in names if (width := model.scan_width())]
-    if not isinstance(model, Stack):
-        return []
+        scans = _calls(model, ScanCall)
+        return [ScanTrial(call.recurrence, call.width) for call in scans if find_recurrence(call.recurrence).has_kernel]
     if kernel == "matrix":
-        return [MatrixTrial(call, call.precision or model.precision) for call in model.matrix_calls()]
-    served = [it for it in _mixers(model) if isinstance(it, Attention) and not (kernel == "cudnn" and it.window)]
+        return [MatrixTrial(call, call.precision or model.precision) for call in _calls(model, MatrixCall)]
     name = "cudnn" if kernel == "cudnn" else "kernel"
-    return [AttentionTrial(name, it.cached_heads[1], model.heads // it.cached_heads[0]) for it in served]
+    served = [call for call in _calls(model, AttentionCall) if call.complete or kernel != "cudnn"]
+    return list(dict.fromkeys(AttentionTrial(name, call.size, call.group) for call in served))
 
 
-def _recurrences(model: LanguageModel) -> list[str]:
-    """The names of those that follow `scan`. A model that is no stack scans the exclusive cell, if any."""
-    if isinstance(model, Stack):
-        return [it.recurrence for it in _mixers(model) if isinstance(it, Recurrent)]
-    return ["exclusive"] if model.scan_width() else []
-
-
-def _mixers(model: Stack) -> list[Mixer]:
-    return [build_mixer(name, model) for name in dict.fromkeys(model.block_mixers())]
+def _calls(model: LanguageModel, kind: type[Call]) -> list[Call]:
+    return [call for call in model.kernel_calls() if isinstance(call, kind)]

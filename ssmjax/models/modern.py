@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
-from ssmjax.models.design import Design
-from ssmjax.models.parameters import Parameter, matrix, normal
+from ssmjax.models.design import Design, Linear
+from ssmjax.models.parameters import normal
 from ssmjax.models.stack import Stack
 from ssmjax.settings.validation import Count, Natural, Positive
 
@@ -31,7 +31,7 @@ class Modern(Stack):
     @property
     def design(self) -> Design:
         return Design(
-            linear=self._linear,
+            linear=Linear(scale=_GAIN, residual_scale=_GAIN / (2 * self.depth) ** 0.5),
             embedding=normal(_DEVIATION),
             norm_gain=True,
             norm_epsilon=self.norm_epsilon,
@@ -41,6 +41,3 @@ class Modern(Stack):
             head=None if self.tied else normal(_DEVIATION),
             head_bias=False,
         )
-
-    def _linear(self, inputs: int, outputs: int, residual: bool) -> Parameter:
-        return matrix(inputs, outputs, gain=_GAIN / (2 * self.depth) ** 0.5 if residual else _GAIN)

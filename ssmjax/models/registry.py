@@ -49,3 +49,8 @@ def model_settings(settings: Settings, model: LanguageModel) -> dict[str, Any]:
     """The model's settings with every default written out, as a run stores them."""
     values = {name: value for name, value in dataclasses.asdict(model).items() if name not in _OF_THE_RUN}
     return {"name": str(settings.model["name"]), **values}
+
+
+def built_in_name(model: LanguageModel) -> str | None:
+    """None for a user's model, even a subclass of a built-in one, since that may compute anything."""
+    return next((name for name, kind in MODELS.items() if type(model) is kind), None)

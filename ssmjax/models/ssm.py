@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 
 from ssmjax.errors import UserError
-from ssmjax.models.design import Design
-from ssmjax.models.parameters import matrix, normal, zeros
+from ssmjax.models.design import Design, Linear
+from ssmjax.models.parameters import normal, zeros
 from ssmjax.models.stack import Stack
 from ssmjax.ops.recurrences import find_recurrence
 from ssmjax.settings.validation import BelowOne, Count, Natural
@@ -44,7 +44,7 @@ class SSM(Stack):
     @property
     def design(self) -> Design:
         return Design(
-            linear=lambda inputs, outputs, residual: matrix(inputs, outputs, gain=0 if residual else 1),
+            linear=Linear(scale=1, residual_scale=0),
             embedding=normal(0.3),
             ngrams=self.ngrams,
             ngram_rows=self.ngram_rows,

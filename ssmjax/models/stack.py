@@ -1,9 +1,9 @@
-"""Embeddings, a list of blocks and a head. A block is a mixer and perhaps an MLP, each with a norm and a sum."""
+"""Embeddings, a list of blocks and a head."""
 
 import functools
 import operator
 from abc import abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -12,25 +12,22 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
-from ssmjax.arrays import Params, Part, State
+from ssmjax.arrays import Params, State
 from ssmjax.errors import UserError, unknown
+from ssmjax.models.block import Block, Layer, Sown
 from ssmjax.models.contract import Activations, LanguageModel
-from ssmjax.models.design import ACTIVATIONS, Design
-from ssmjax.models.layers import dropout, rms_norm, scramble
-from ssmjax.models.mixers.base import Mixer, Stream
-from ssmjax.models.mixers.recurrent import Recurrent
-from ssmjax.models.mixers.registry import MIXERS, build_mixer, read_options
-from ssmjax.models.parameters import Parameter, Plan, constant, taps, with_role, zeros
-from ssmjax.ops.matrix import recurrence
-from ssmjax.ops.matrix.recurrence import MatrixCall
-from ssmjax.ops.products import LowRank, activation_type, contract, keeping_bf16, product, scaled, stored, table_rows
-from ssmjax.ops.recurrences import find_recurrence
-from ssmjax.ops.scans import Cell
+from ssmjax.models.design import Design
+from ssmjax.models.layers import Noise, dense, dropout, scramble
+from ssmjax.models.mixers.base import Host, Mixer, Stream
+from ssmjax.models.mixers.options import read_options
+from ssmjax.models.mixers.registry import MIXERS, build_mixer, short_name
+from ssmjax.models.parameters import Parameter, Plan, with_role, zeros
+from ssmjax.models.user_code import blaming_code
+from ssmjax.ops.defaults import Defaults
+from ssmjax.ops.products import Stored, activation_type, contract, table_rows
 from ssmjax.ops.segments import Segments
 from ssmjax.settings.validation import BelowOne, Count
 
-Noise = Array | None  # two random uint32 words, or None for no dropout
-Layer = tuple[Part, State, Noise]  # what one block is given
 # Beside the parts, where the n-gram tables hold only some of their rows: the place of each row among those.
 NGRAM_PLACES = "places"
 _NGRAMS = "embedding.ngrams"
@@ -50,6 +47,8 @@ class Stack(LanguageModel):
     fused_attention: tuple[str, ...] = ()
     matrix_kernel: bool = False
 
+    takes_stored_weights = True
+
     @property
     @abstractmethod
     def design(self) -> Design: ...
@@ -61,11 +60,24 @@ class Stack(LanguageModel):
         if not self.mixer_names():
             raise UserError("model.mixers is empty. Name at least one, such as attention.")
         object.__setattr__(self, "mixer_options", read_options(self.mixer_names(), self.mixer_options))
-        self._mixers  # noqa: B018  (building them finds their mistakes)
-        object.__setattr__(self, "without_mlp", tuple(map(_short_name, self.without_mlp)))
-        known = {*MIXERS, *Stack.without_mlp, *map(_short_name, self.mixer_names())}
+        object.__setattr__(self, "without_mlp", tuple(map(short_name, self.without_mlp)))
+        labels = [block.mixer.label for block in self._blocks.values()]  # building them finds their mistakes
+        known = {*MIXERS, *labels, *map(short_name, self.mixer_names())}
         if strangers := [name for name in self.without_mlp if name not in known]:
             raise unknown("mixer in model.without_mlp", strangers[0], sorted(known))
+
+    @property
+    def host(self) -> Host:
+        return Host(
+            width=self.width,
+            heads=self.heads,
+            depth=self.depth,
+            context=self.context,
+            precision=self.precision,
+            learned_positions=self.design.learned_positions,
+            norm_epsilon=self.design.norm_epsilon,
+            linear=self.design.linear,
+        )
 
     def mixer_names(self) -> tuple[str, ...]:
         return self.mixers
@@ -76,30 +88,37 @@ class Stack(LanguageModel):
         return [names[n % len(names)] for n in range(self.depth)]
 
     def built_mixers(self) -> list[Mixer]:
-        return [self._mixers[name] for name in self.block_mixers()]
+        return [self._blocks[name].mixer for name in self.block_mixers()]
 
     def has_mlp(self, mixer: str) -> bool:
-        return _short_name(mixer) not in self.without_mlp
+        return self._blocks[mixer].has_mlp
 
     @functools.cached_property
-    def _mixers(self) -> dict[str, Mixer]:
-        """Those that the depth reaches. The others are built too, so that a mistake shows at any depth."""
-        built = {name: build_mixer(name, self) for name in dict.fromkeys(self.mixer_names())}
-        return {name: built[name] for name in self.mixer_names()[: self.depth]}
+    def _blocks(self) -> dict[str, Block]:
+        """One for each name, even if the depth does not reach it, so that a mistake shows at any depth."""
+        return {name: self._build_block(name) for name in dict.fromkeys(self.mixer_names())}
 
-    def scan_width(self) -> int | None:
-        return self.width // self.heads if self._scan_cells() else None
+    def _build_block(self, name: str) -> Block:
+        mixer = build_mixer(name, self)
+        block = Block(
+            mixer=mixer,
+            design=self.design,
+            has_mlp={short_name(name), mixer.label}.isdisjoint(self.without_mlp),
+            dropout=self.dropout,
+            defaults=Defaults(
+                self.precision, self.scan, "kernel" if self.matrix_kernel else "chunked", self.fused_attention
+            ),
+        )
+        if name not in MIXERS:
+            with blaming_code(name, f"The mixer {name} does not fit. "):
+                block.plan  # noqa: B018  (tracing it finds its mistakes)
+        return block
 
-    def _scan_cells(self) -> list[Cell]:
-        recurrences = [find_recurrence(it.recurrence) for it in self._mixers.values() if isinstance(it, Recurrent)]
-        return [it.cell for it in recurrences if it.has_kernel]
-
-    def matrix_calls(self) -> list[MatrixCall]:
-        """Each kind of call that its mixers make to `matrix_recurrence`."""
-        return list(dict.fromkeys(call for mixer in self._mixers.values() for call in mixer.matrix_calls()))
+    def kernel_calls(self) -> list[Any]:
+        return list(dict.fromkeys(call for name in self.block_mixers() for call in self._blocks[name].survey.calls))
 
     def context_limit(self) -> int | None:
-        limits = [mixer.context_limit() for mixer in self._mixers.values()]
+        limits = [self._blocks[name].mixer.context_limit() for name in self.mixer_names()[: self.depth]]
         return min(filter(None, [*limits, self.context if self.design.learned_positions else None]), default=None)
 
     def is_limited_by_context(self) -> bool:
@@ -117,44 +136,17 @@ class Stack(LanguageModel):
             head["weight"] = Parameter((width, vocabulary), design.head, token_axis=1)
         if design.head_bias:
             head["bias"] = Parameter((vocabulary,), zeros, token_axis=0)
-        blocks = {f"block_{n}": self._block_plans[name] for n, name in enumerate(self.block_mixers())}
-        head = self._norm_plan("norm") | with_role("output", head)
+        blocks = {f"block_{n}": self._blocks[name].plan for n, name in enumerate(self.block_mixers())}
+        head = design.norm_plan("norm", width) | with_role("output", head)
         return {"embedding": with_role("tables", embedding), **blocks, "head": head}
-
-    @functools.cached_property
-    def _block_plans(self) -> dict[str, Part]:
-        design = self.design
-        mlp: Part = {}
-        if design.mlp_taps > 1:
-            mlp["mlp_taps"] = taps(design.mlp_taps, self.width)
-        if design.mlp_gate:
-            mlp["gate"] = design.linear(self.width, design.mlp_width, False)
-        mlp["up"] = design.linear(self.width, design.mlp_width, False)
-        mlp["down"] = design.linear(design.mlp_width, self.width, True)
-        mlp = self._norm_plan("mlp_norm") | with_role("mlp", mlp)
-        return {
-            name: self._norm_plan(f"{_label(it)}_norm")
-            | with_role("mixer", it.plan())
-            | (mlp if self.has_mlp(name) else {})
-            for name, it in self._mixers.items()
-        }
-
-    def _norm_plan(self, name: str) -> Part:
-        weights = {"gain": Parameter((self.width,), constant(1))} if self.design.norm_gain else {}
-        weights |= {"bias": Parameter((self.width,), zeros)} if self.design.norm_bias else {}
-        return {name: with_role("norms", weights)} if weights else {}
 
     def initial_state(self, batch_size: int) -> State:
         """Checkpoints store a carried state under these names."""
-        mlp = [np.zeros((batch_size, self.width), np.float32)] * (self.design.mlp_taps - 1)
         state: State = {
             "ngrams": [np.zeros((batch_size, 1), np.uint32)] * self.design.ngrams,
-            "blocks": [
-                self._mixers[name].initial_state(batch_size) | ({"mlp": mlp} if self.has_mlp(name) else {})
-                for name in self.block_mixers()
-            ],
+            "blocks": [self._blocks[name].initial_state(batch_size) for name in self.block_mixers()],
         }
-        if self.design.learned_positions or any(mixer.needs_positions for mixer in self._mixers.values()):
+        if self.design.learned_positions or any(mixer.reads_positions for mixer in self.built_mixers()):
             state["length"] = np.zeros(batch_size, np.int32)
         return state
 
@@ -168,7 +160,7 @@ class Stack(LanguageModel):
         resets: Bool[Array, "batch time"] | None = None,
         key: Array | None = None,
     ) -> tuple[Stream, State]:
-        return self._read(params, tokens, state, self._segments(tokens, state, lengths, resets), key)[:2]
+        return self._read(params, tokens, state, self._segments(tokens, state, lengths, resets), key)
 
     def forked_features(
         self, params: Params, tokens: Array, resets: Array, forks: Array, *, key: Array | None = None
@@ -178,16 +170,72 @@ class Stack(LanguageModel):
 
     def activations(self, params: Params, tokens: Int[Array, "batch time"], state: State = None) -> Activations:
         state = self.initial_state(len(tokens)) if state is None else state
-        features, state, outputs = self._read(params, tokens, state, self._segments(tokens, state), None, watch=True)
-        return Activations(self.logits(params, features), outputs, state["blocks"], [{} for _ in outputs])
+        segments = self._segments(tokens, state)
+        x, _ = self._embed(params, tokens, state["ngrams"], segments, None)
+        outputs, states, sown = [], [], []
+        for name, layer in zip(self.block_mixers(), _layers(params, state, None), strict=True):
+            x, onward, values = self._block(name, segments, x, layer, watch=True)
+            outputs.append(x.astype(jnp.float32))
+            states.append(onward)
+            sown.append(values)
+        return Activations(self.logits(params, self.final_norm(params, x)), outputs, states, sown)
+
+    def embed(self, params: Params, tokens: Int[Array, "batch time"], segments: Segments | None = None) -> Stream:
+        """The first block's input, for rows that continue no earlier call."""
+        ngrams = [np.zeros((len(tokens), 1), np.uint32)] * self.design.ngrams
+        segments = self._whole_rows(tokens) if segments is None else segments
+        return self._embed(params, tokens, ngrams, segments, None)[0].astype(jnp.float32)
+
+    def block(
+        self,
+        params: Params,
+        number: int,
+        x: Stream,
+        state: State = None,
+        segments: Segments | None = None,
+        key: Array | None = None,
+    ) -> tuple[Stream, State]:
+        """One block by itself: its output for the stream `x`, and its next state. A `key` turns dropout on.
+
+        Of `params`, it reads only the part `block_NUMBER`.
+        """
+        name, x, layer, segments = self._alone(params, number, x, state, segments, key)
+        y, state, _ = self._block(name, segments, x, layer)
+        return y.astype(jnp.float32), state
+
+    def mixer_input(self, params: Params, number: int, x: Stream) -> Stream:
+        """What that block's mixer reads, given the block's input."""
+        block = self._blocks[self._mixer_of(number)]
+        return block.mixer_input(x.astype(activation_type(self.precision)), params[f"block_{number}"]).astype(
+            jnp.float32
+        )
+
+    def mix(
+        self,
+        params: Params,
+        number: int,
+        x: Stream,
+        state: State = None,
+        segments: Segments | None = None,
+        key: Array | None = None,
+    ) -> tuple[Stream, State]:
+        """As `block`, for its mixer alone: from `mixer_input` to what the block adds to the stream."""
+        name, x, layer, segments = self._alone(params, number, x, state, segments, key)
+        y, state, _ = self._mix(name, segments, x, layer)
+        return y.astype(jnp.float32), state
+
+    @jax.named_scope("logits")
+    def final_norm(self, params: Params, x: Stream) -> Stream:
+        """From the last block's output to the features that `logits` reads."""
+        return self.design.normalize(params["head"].get("norm"), x.astype(jnp.float32))
 
     @jax.named_scope("logits")
     def logits(self, params: Params, features: Float[Array, "*rows width"]) -> Float[Array, "*rows vocab"]:
         if "weight" in params["head"]:  # its own, or a copy of a tied table that is held for decoding
-            return self.dense(params["head"], features, rounded=False)
+            return dense(params["head"], features, self.precision, rounded=False)
         table = params["embedding"]["tokens"]
-        if features.size > self.width or isinstance(table, LowRank):
-            return self.dense(params["head"] | {"weight": table.T}, features, rounded=False)
+        if features.size > self.width or isinstance(table, Stored):
+            return dense(params["head"] | {"weight": table.T}, features, self.precision, rounded=False)
         # For one row, XLA would keep the transposition, and read the table more slowly through it.
         logits = contract("rw,vw->rv", features.reshape(1, -1), table, self.precision)
         return logits.reshape(*features.shape[:-1], -1) + params["head"].get("bias", 0)
@@ -204,12 +252,6 @@ class Stack(LanguageModel):
         state = self.initial_state(len(tokens)) if state is None else state
         return _ngram_rows(tokens, state["ngrams"], Segments(tokens.shape, resets=resets), self.design.ngram_rows)[0]
 
-    def dense(self, weights: Any, x: Array, rounded: bool = True) -> Array:
-        """`weights` are as `design.linear` plans them. In bf16, activations are `rounded` to that."""
-        weights = weights if isinstance(weights, Mapping) else {"weight": weights}
-        x = product(x, weights["weight"], self.precision, rounded)
-        return (x + weights["bias"]).astype(x.dtype) if "bias" in weights else x
-
     def _segments(
         self, tokens: Array, state: State, lengths: Array | None = None, resets: Array | None = None
     ) -> Segments:
@@ -220,30 +262,49 @@ class Stack(LanguageModel):
         fresh = isinstance(earlier, np.ndarray) and not earlier.any()
         return Segments(tokens.shape, lengths, resets, earlier=None if fresh else earlier)
 
+    def _whole_rows(self, rows: Array) -> Segments:
+        self.check_window(rows.shape[1])
+        return Segments(rows.shape[:2])
+
+    def _mixer_of(self, number: int) -> str:
+        if number not in range(self.depth):
+            raise UserError(f"This model has no block {number}. Give a number from 0 to {self.depth - 1}.")
+        return self.block_mixers()[number]
+
+    def _alone(
+        self, params: Params, number: int, x: Stream, state: State, segments: Segments | None, key: Array | None
+    ) -> tuple[str, Stream, Layer, Segments]:
+        """The arguments of a call of one block."""
+        name = self._mixer_of(number)
+        segments = self._whole_rows(x) if segments is None else segments
+        if state is None:
+            state = self._blocks[name].initial_state(len(x))
+        elif self._blocks[name].mixer.reads_positions and segments.earlier is None:
+            raise UserError(
+                f"To go on from a state, block {number} must know how many tokens each row has read. "
+                "Give segments=ssmjax.Segments(x.shape[:2], earlier=counts)."
+            )
+        noise = None if key is None else jax.random.key_data(key)
+        layer = Layer(params[f"block_{number}"], jax.tree.map(_unstored, state), noise)
+        return name, x.astype(activation_type(self.precision)), layer, segments
+
     def _read(
-        self, params: Params, tokens: Array, state: State, segments: Segments, key: Array | None, watch: bool = False
-    ) -> tuple[Stream, State, list[Stream]]:
-        """The features, the next state, and each block's output. Only `watch` promises the last of those."""
+        self, params: Params, tokens: Array, state: State, segments: Segments, key: Array | None
+    ) -> tuple[Stream, State]:
         noise = None if key is None else jax.random.key_data(key)
         x, ngrams = self._embed(params, tokens, state["ngrams"], segments, noise)
-        layers, outputs = [], []
-        for n, block_state in enumerate(state["blocks"]):
-            noise = None if noise is None else scramble(noise + 1)
-            layers.append((params[f"block_{n}"], jax.tree.map(_unstored, block_state), noise))
+        layers = _layers(params, state, noise)
         runs = [functools.partial(self._block, name, segments) for name in self.block_mixers()]
-        # Decoding should not copy the weights for every token.
-        if self.rematerialize and tokens.shape[1] > 1 and not watch:
+        if self.rematerialize and tokens.shape[1] > 1:  # decoding should not copy the weights for every token
             x, blocks = _recomputing(runs[: len(self.mixer_names())], x, layers)
         else:
             blocks = []
             for n, (run, layer) in enumerate(zip(runs, layers, strict=True)):
                 with jax.named_scope(f"block_{n}"):
-                    x, block_state = run(x, layer)
+                    x, block_state, _ = run(x, layer)
                 blocks.append(block_state)
-                outputs.append(x.astype(jnp.float32))
         onward = {"ngrams": ngrams, "blocks": blocks} | ({"length": segments.total} if "length" in state else {})
-        with jax.named_scope("logits"):
-            return self._normalize(params["head"].get("norm"), x.astype(jnp.float32)), onward, outputs
+        return self.final_norm(params, x), onward
 
     @jax.named_scope("embedding")
     def _embed(
@@ -259,68 +320,35 @@ class Stack(LanguageModel):
             rows, state = _ngram_rows(tokens, state, segments, design.ngram_rows)
             rows = params[NGRAM_PLACES]["ngrams"][rows] if NGRAM_PLACES in params else rows
             # Whole rows are dropped, as those of an n-gram that training never saw will be missing.
-            kept = self._dropout(jnp.ones((*rows.shape, 1)), design.ngram_dropout, noise)
+            kept = dropout(jnp.ones((*rows.shape, 1)), design.ngram_dropout, noise, design.noise_by_time)
             x += (table_rows(tables["ngrams"], rows) * kept).reshape(x.shape)  # each order fills a share of the width
-        x = self._dropout(x, design.embedding_dropout, noise)
+        x = dropout(x, design.embedding_dropout, noise, design.noise_by_time)
         return x.astype(activation_type(self.precision)), state
 
     # Jitted so that each kind of block is traced and differentiated once, however deep the stack.
+    @functools.partial(jax.jit, static_argnums=(0, 1), static_argnames="watch")
+    def _block(
+        self, name: str, segments: Segments, x: Stream, layer: Layer, *, watch: bool = False
+    ) -> tuple[Stream, State, Sown]:
+        return self._blocks[name](x, layer, segments, watch)
+
     @functools.partial(jax.jit, static_argnums=(0, 1))
-    def _block(self, name: str, segments: Segments, x: Stream, layer: Layer) -> tuple[Stream, State]:
-        (weights, state, noise), mixer, design = layer, self._mixers[name], self.design
+    def _mix(self, name: str, segments: Segments, x: Stream, layer: Layer) -> tuple[Stream, State, Sown]:
+        return self._blocks[name].mix(x, layer, segments)
 
-        def mix(x: Stream) -> Any:
-            own = {key: value for key, value in state.items() if key != "mlp"}
-            keys = {} if noise is None else {"dropout": jax.random.wrap_key_data(noise, impl="threefry2x32")}
-            form: recurrence.Form = "kernel" if self.matrix_kernel else "chunked"
-            with recurrence.defaults(recurrence.Defaults(form, self.precision)):
-                return mixer.apply({"params": weights}, x, own, segments, rngs=keys)
 
-        @jax.named_scope("mlp")
-        def mlp(x: Stream) -> tuple[Stream, State]:
-            x, history = segments.convolve(x, state["mlp"], weights["mlp_taps"]) if design.mlp_taps > 1 else (x, [])
-            activation, hidden = ACTIVATIONS[design.activation], self.dense(weights["up"], x)
-            hidden = activation(self.dense(weights["gate"], x)) * hidden if design.mlp_gate else activation(hidden)
-            return self.dense(weights["down"], hidden), {"mlp": history}
-
-        def residual(label: str, sublayer: Callable, x: Stream, noise: Noise) -> tuple[Stream, State]:
-            normalize = jax.named_scope(label)(functools.partial(self._normalize, weights.get(f"{label}_norm")))
-            y, onward = sublayer(x if design.post_norm else normalize(x))
-            with jax.named_scope(label):
-                x = stored(x + self._dropout(y, self.dropout, noise))
-            return normalize(x) if design.post_norm else x, onward
-
-        is_lean = self.matrix_kernel and x.dtype == jnp.bfloat16 and mixer.matrix_calls()
-        x, of_mixer = residual(_label(mixer), keeping_bf16(mix) if is_lean else mix, x, noise)
-        if not self.has_mlp(name):
-            return x, of_mixer
-        x, of_mlp = residual("mlp", mlp, x, None if noise is None else ~noise)
-        return x, of_mixer | of_mlp
-
-    def _normalize(self, weights: Any, x: Stream) -> Stream:
-        design, y = self.design, x.astype(jnp.float32)
-        y = rms_norm(y - y.mean(axis=-1, keepdims=True) if design.norm_centres else y, design.norm_epsilon)
-        y = scaled(y, weights["gain"]) if design.norm_gain else y
-        return (y + weights["bias"] if design.norm_bias else y).astype(x.dtype)
-
-    def _dropout(self, x: Array, rate: float, noise: Noise) -> Array:
-        return dropout(x, rate, noise, self.design.noise_by_time)
+def _layers(params: Params, state: State, noise: Noise) -> list[Layer]:
+    layers = []
+    for n, block_state in enumerate(state["blocks"]):
+        noise = None if noise is None else scramble(noise + 1)
+        layers.append(Layer(params[f"block_{n}"], jax.tree.map(_unstored, block_state), noise))
+    return layers
 
 
 def _unstored(x: Any) -> Any:
     """A fresh state is one number, broadcast. As a NumPy constant, the program would hold and read all of it."""
     is_uniform = isinstance(x, np.ndarray) and x.size > 0 and not any(x.strides)
     return jnp.full(x.shape, x.flat[0]) if is_uniform else x
-
-
-def _short_name(mixer: str) -> str:
-    """NAME of FILE.py:NAME, which stays the same when a run stores its own copy of the file."""
-    return mixer.rpartition(":")[2]
-
-
-def _label(mixer: Mixer) -> str:
-    """It names the mixer's norm among the weights, and its phase in a profile."""
-    return mixer.name or "mixer"
 
 
 def _ngram_rows(tokens: Array, state: State, segments: Segments, size: int) -> tuple[Array, State]:
@@ -344,7 +372,7 @@ def _recomputing(pattern: Sequence[Callable], x: Stream, layers: list[Layer]) ->
     def repeat(x: Stream, group: list[Layer]) -> tuple[Stream, list[State]]:
         states = []
         for run, layer in zip(pattern, group, strict=False):
-            x, state = jax.checkpoint(run, prevent_cse=period > 1)(x, layer)
+            x, state, _ = jax.checkpoint(run, prevent_cse=period > 1)(x, layer)
             states.append(state)
         return x, states
 

@@ -14,6 +14,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
 from ssmjax.hardware.mesh import on_own_rows
+from ssmjax.ops.defaults import defaults, on_cpu
 from ssmjax.ops.products import activation_type, contract
 
 Queries = Float[Array, "batch heads time size"]
@@ -35,26 +36,41 @@ class Span(NamedTuple):
         return (self.first[..., None] <= keys) & (keys <= self.last[..., None])
 
 
+class AttentionCall(NamedTuple):
+    """What decides the speed of a call, apart from its batch and length. A kernel has a trial for each."""
+
+    size: int
+    group: int  # the query heads that share a head of keys
+    complete: bool
+
+
 def attend(
     query: Queries,
     key: Keys,
     value: Keys,
     spans: Sequence[Span],
-    precision: str = "fp32",
+    precision: str | None = None,
     causal: bool = False,
-    fused: Sequence[str] = (),
+    fused: Sequence[str] | None = None,
+    complete: bool = False,
 ) -> Queries:
     """A query's spans must not overlap, and must hold at least one key between them.
 
-    `causal` promises that query n sees no key after key n. `fused` has names in `FUSED`, best first. The first
-    that has this precision is used, except for a single token, which would leave a kernel's block almost empty.
+    `causal` promises that query n sees no key after key n, and `complete` that it also sees all up to that one.
+    `fused` has names in `FUSED`, best first. The first that has this precision is used, except for a single token,
+    which would leave a kernel's block almost empty. Within a model, it and `precision` follow the run's settings.
     """
+    run = defaults.value
+    precision = precision or run.precision
+    if fused is None:
+        run.notice(AttentionCall(query.shape[3], query.shape[1] // key.shape[1], complete))
+        fused = [name for name in run.fused_attention if name != "cudnn" or complete]  # cuDNN takes no other mask
     time, keys = query.shape[2], key.shape[2]
     usable = [it for it in fused if it != "cudnn" or precision == "bf16"]
     if usable and time > 1:
         operands = (it.astype(jnp.bfloat16 if precision == "bf16" else jnp.float32) for it in (query, key, value))
         return on_own_rows(FUSED[usable[0]], (0, 0, 0, 0), 0)(*operands, spans).astype(query.dtype)
-    if jax.default_backend() == "cpu":
+    if on_cpu():
         block, whole = _CPU_BLOCK, keys <= 2 * _CPU_BLOCK
     else:  # each turn of a loop waits for the host, which costs more than reading the empty part of a cache
         block, whole = _DEVICE_BLOCK, time * keys <= (2 * _DEVICE_BLOCK) ** 2

@@ -2,14 +2,18 @@
 
 import functools
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import jax
+import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from ssmjax.errors import UserError
+from ssmjax.ops.defaults import defaults, on_cpu
 from ssmjax.ops.exclusive import exclusive_cell, exclusive_scan
 from ssmjax.ops.kernels.scan import is_elementwise
 from ssmjax.ops.scans import Cell, Scan, ScanName, find_scan, scan_cell
+from ssmjax.ops.segments import Segments
 from ssmjax.settings import plugins
 
 
@@ -44,7 +48,7 @@ def linear_cell(state: Array, decay: Array, drive: Array) -> Array:
 
 def linear_scan(initial: Array, decay: Array, drive: Array, keep: Array | None) -> Array:
     """A CPU is quickest with a loop. An accelerator without the kernel joins steps in pairs, in log(time) rounds."""
-    if jax.default_backend() == "cpu":
+    if on_cpu():
         return scan_cell(linear_cell, initial, decay, drive, keep)
 
     def join(earlier: tuple[Array, Array], later: tuple[Array, Array]) -> tuple[Array, Array]:
@@ -65,6 +69,34 @@ def find_recurrence(name: str, scan: ScanName = "lax") -> Recurrence:
     recurrence = found if isinstance(found, Recurrence) else Recurrence(found)
     fused = scan == "kernel" and recurrence.has_kernel
     return replace(recurrence, scan=find_scan(scan, recurrence.cell)) if fused else recurrence
+
+
+class ScanCall(NamedTuple):
+    """What decides the speed of a scan, apart from its batch and length. The kernel has a trial for each."""
+
+    recurrence: str
+    width: int
+
+
+def vector_recurrence(
+    name: str,
+    initial: Float[Array, "batch heads width"],
+    decay: Float[Array, "time batch heads width"],
+    drive: Float[Array, "time batch heads width"],
+    segments: Segments,
+) -> Float[Array, "time batch heads width"]:
+    """The state after each token, by the cell of that name. Within a model, it uses the run's kernel.
+
+    The states on padding mean nothing, so take the next `initial` with `segments.last`.
+    """
+    run = defaults.value
+    run.notice(ScanCall(name, initial.shape[-1]))
+    recurrence = find_recurrence(name, run.scan)
+    if segments.forks is None:
+        keep = None if segments.resets is None else (~segments.resets.T[..., None, None]).astype(jnp.float32)
+        return recurrence(initial, decay, drive, keep)
+    inputs = decay.swapaxes(0, 1), drive.swapaxes(0, 1)
+    return segments.scan(lambda state, now: (recurrence.cell(state, *now),) * 2, initial, inputs)[1].swapaxes(0, 1)
 
 
 def check_recurrence(name: str, shape: tuple[int, ...]) -> None:

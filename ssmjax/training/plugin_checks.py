@@ -12,8 +12,7 @@ from ssmjax.files import cache_folder, write_atomically
 from ssmjax.models.checks import check_model
 from ssmjax.models.contract import LanguageModel
 from ssmjax.models.kernel_choice import without_kernels
-from ssmjax.models.mixers.registry import option_types
-from ssmjax.models.stack import Stack
+from ssmjax.models.mixers.options import idle_options, options_for
 from ssmjax.ops.recurrences import Recurrence
 from ssmjax.reporting import Reporter
 from ssmjax.settings import plugins
@@ -21,17 +20,17 @@ from ssmjax.settings import plugins
 
 def faults(model: LanguageModel, model_name: str, reporter: Reporter) -> Iterator[str]:
     """A model that reads ahead, or misreads padding or resets, trains well and only then decodes wrongly."""
-    if isinstance(model, Stack) and (unused := model.mixers[model.depth :]):
-        yield (
-            f"model.depth is {model.depth}, so no block has the mixer {unused[0]}. "
-            f"Add --set model.depth={len(model.mixers)}."
-        )
-    for name in dict.fromkeys([model_name, *(model.block_mixers() if isinstance(model, Stack) else ())]):
+    named, used = model.mixer_names(), model.block_mixers()
+    options = getattr(model, "mixer_options", {})
+    if unused := named[len(used) :]:
+        yield f"model.depth is {len(used)}, so no block has the mixer {unused[0]}. Add --set model.depth={len(named)}."
+    if named and (idle := idle_options(named, options)):
+        reporter.note(f"No mixer of this model has {' or '.join(idle)}, so that has no effect.")
+    for name in dict.fromkeys([model_name, *used]):
         if (reference := plugins.Reference.parse(name)) is None:
             continue
         source = Path(getattr(reference.load(), "__file__", None) or "")
         content = source.read_bytes() if source.is_file() else name.encode()
-        options = getattr(model, "mixer_options", {})
         key = hashlib.sha256(content + f"\0{reference.attribute} {options}".encode()).hexdigest()
         record = cache_folder("checked") / f"{key}.json"
         try:
@@ -51,9 +50,10 @@ def faults(model: LanguageModel, model_name: str, reporter: Reporter) -> Iterato
 
 def _problems(model: LanguageModel, name: str, whole: bool) -> list[str]:
     changes: dict = {"precision": "fp32", "rematerialize": False}
-    if isinstance(model, Stack) and not whole:  # one block of the model, around this mixer
-        options = {key: value for key, value in model.mixer_options.items() if key in option_types(name)}
+    if not whole:  # one block of the model, around this mixer
+        options = options_for([name], getattr(model, "mixer_options", {}))
         changes |= {"depth": 1, "vocabulary_size": 256, "context": 32, "mixers": (name,), "mixer_options": options}
+        changes |= {"without_mlp": () if model.has_mlp(name) else (name,)}
         changes |= {"recurrence": "exclusive"} if hasattr(model, "recurrence") else {}
     found = plugins.resolve("plug-in", name, {})
     recurrence = found if isinstance(found, Recurrence) else None

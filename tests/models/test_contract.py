@@ -73,7 +73,7 @@ def test_padding_leaves_a_short_prompts_state_alone(subject):
     model, params, call = subject
     long = np.resize(TOKENS, 1100)  # more than one piece
     prompts = [long[:0], long[:1], long[:63], long]
-    batched = call(np.ones((4, 1), np.int32), decoding.read_prompts(model, params, prompts))[0]
+    batched = call(np.ones((4, 1), np.int32), decoding.prefill(model, params, prompts))[0]
     for row, prompt in enumerate(prompts):
         # The model is causal, so one long pass gives the answer for every length.
         alone = np.resize(np.append(prompt, 1), 1101).astype(np.int32)

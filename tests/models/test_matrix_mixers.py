@@ -8,11 +8,12 @@ import numpy as np
 import pytest
 
 from ssmjax import UserError
-from ssmjax.models import stack
-from ssmjax.models.mixers.matrix import silu
+from ssmjax.mixers import silu
+from ssmjax.models import block
 from ssmjax.models.mixers.registry import build_mixer
 from ssmjax.models.modern import Modern
 from ssmjax.models.parameters import draw
+from ssmjax.ops.attention import AttentionCall
 from ssmjax.ops.matrix.recurrence import MatrixCall
 from ssmjax.settings import plugins
 from ssmjax.settings.schema import OptimizerSettings
@@ -107,7 +108,7 @@ def test_a_cards_arrangement_gives_a_cpus_results(monkeypatch, name, precision, 
     with monkeypatch.context() as patch:
         if precision == "bf16":  # a CPU rounds in other places, so the reference is a card that keeps everything
             patch.setattr(jax, "default_backend", lambda: "gpu")
-            patch.setattr(stack, "keeping_bf16", lambda function: function)
+            patch.setattr(block, "keeping_bf16", lambda function: function)
         expected = results(fused if precision == "bf16" else model)
     jax.clear_caches()
     monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
@@ -123,14 +124,17 @@ def test_a_plug_ins_own_form_and_precision_count(tmp_path, option, found):
     file.write_text(file.read_text().replace("segments=segments", f"segments=segments, {option}"))
     plugins.trust({"model.mixers": [f"{file}:Gated"]})
     model = Modern(vocabulary_size=11, depth=1, width=16, heads=2, mixers=(f"{file}:Gated",))
-    assert [it.precision for it in model.matrix_calls()] == found
+    assert [it.precision for it in model.kernel_calls()] == found
 
 
 def test_a_plug_ins_calls_are_found_and_follow_the_model(tmp_path):
     name = f"{manual_example('gated.py', tmp_path)}:Gated"
     plugins.trust({"model.mixers": [name]})
     model = Modern(vocabulary_size=11, depth=2, width=16, heads=2, mixers=(name, "attention"))
-    assert model.matrix_calls() == [MatrixCall(2, 2, 8, 8, writes=1, by_channel=True, erases=False, chunk=None)]
+    assert model.kernel_calls() == [
+        MatrixCall(2, 2, 8, 8, writes=1, by_channel=True, erases=False, chunk=None),
+        AttentionCall(size=8, group=1, complete=True),
+    ]
     for kernel in (False, True):
         chosen = dataclasses.replace(model, matrix_kernel=kernel)
         traced = jax.make_jaxpr(chosen.__call__)(random_params(model), np.ones((1, 5), int))

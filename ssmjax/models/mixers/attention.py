@@ -7,15 +7,11 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from ssmjax.arrays import State
-from ssmjax.errors import UserError
-from ssmjax.models.mixers.base import Mixer, Stream
-from ssmjax.ops.attention import Keys, Span, attend
-from ssmjax.ops.segments import Segments
-from ssmjax.settings.validation import Count, Natural, Positive
+from ssmjax import Segments, UserError
+from ssmjax.mixers import Count, Mixer, Natural, Positive, Span, State, Stream, attend
 
 Heads = Float[Array, "batch heads time size"]
-Cache = Sequence[Keys]  # keys and values. It is a ring: a token's slot is its position modulo the number of slots
+Cache = Sequence[Heads]  # keys and values. It is a ring: a token's slot is its position modulo the number of slots
 
 _LONGEST_WINDOW = 2**30  # positions are int32
 
@@ -31,14 +27,17 @@ class Attention(Mixer):
     rope_high_frequency_factor: Positive = 4.0
     rope_original_context: Count = 8192
 
+    label = "attention"
+
     def __post_init__(self) -> None:
-        model, (heads, size) = self.model, self.cached_heads
-        if model.heads % heads:
+        host, (heads, size) = self.host, self.cached_heads
+        if host.heads % heads:
             raise UserError(
-                f"model.mixer_options.key_value_heads is {heads}, but it must divide model.heads, {model.heads}."
+                f"model.mixer_options.key_value_heads is {heads}, but it must divide model.heads, {host.heads}."
             )
-        if model.design.learned_positions:
-            if given := [name for name in model.mixer_options if name.startswith("rope_") and hasattr(self, name)]:
+        if host.learned_positions:
+            changed = [name for name, value in self.options().items() if value != getattr(type(self), name, None)]
+            if given := [name for name in changed if name.startswith("rope_")]:
                 raise UserError(f"This model learns its positions. Leave model.mixer_options.{given[0]} out.")
         elif size % 2:
             raise UserError(
@@ -54,8 +53,8 @@ class Attention(Mixer):
     @property
     def cached_heads(self) -> tuple[int, int]:
         """How many heads of keys there are, and their size."""
-        model = self.model
-        return self.key_value_heads or model.heads, self.attention_head_size or model.width // model.heads
+        host = self.host
+        return self.key_value_heads or host.heads, self.attention_head_size or host.width // host.heads
 
     @nn.nowrap
     def frequencies(self) -> np.ndarray:
@@ -66,32 +65,30 @@ class Attention(Mixer):
         return plain * (kept + (1 - kept) / self.rope_factor)
 
     def initial_state(self, batch_size: int) -> State:
-        model, (heads, size) = self.model, self.cached_heads
-        slots = self.window or model.context
-        slots = min(slots, model.context) if model.design.learned_positions else slots
+        host, (heads, size) = self.host, self.cached_heads
+        slots = self.window or host.context
+        slots = min(slots, host.context) if host.learned_positions else slots
         empty = np.broadcast_to(np.float32(0), (batch_size, heads, slots, size))
         return {"cache": (empty, empty)}
 
     def context_limit(self) -> int | None:
-        return None if self.window else self.model.context
+        return None if self.window else self.host.context
 
     @nn.compact
     def __call__(self, x: Stream, state: State, segments: Segments) -> tuple[Stream, State]:
-        model, (heads, size), positions = self.model, self.cached_heads, segments.positions
-        joined = self.dense("qkv", x, (model.heads + 2 * heads) * size)
-        parts = jnp.split(joined, [model.heads * size, (model.heads + heads) * size], axis=-1)
+        host, (heads, size), positions = self.host, self.cached_heads, segments.positions
+        joined = self.dense("qkv", x, (host.heads + 2 * heads) * size)
+        parts = jnp.split(joined, [host.heads * size, (host.heads + heads) * size], axis=-1)
         query, key, value = (it.reshape(*x.shape[:2], -1, size).swapaxes(1, 2) for it in parts)
-        if not model.design.learned_positions:
+        if not host.learned_positions:
             query, key = (_rotate(it, positions, self.frequencies()) for it in (query, key))
         (key, value), spans, cache = _look_back((key, value), state["cache"], segments, bool(self.window))
         causal = segments.earlier is None and not self.window
-        # cuDNN takes no mask but the causal one.
-        fused = [it for it in model.fused_attention if it != "cudnn" or (causal and segments.resets is None)]
-        found = attend(query, key, value, spans, model.precision, causal, fused)
+        found = attend(query, key, value, spans, causal=causal, complete=causal and segments.resets is None)
         found = found.swapaxes(1, 2).reshape(*x.shape[:2], -1)
         if not (self.window or segments.is_plain):  # past the context the cache forgets, which must not go unnoticed
-            found = jnp.where(positions[..., None] < model.context, found, jnp.nan)
-        return self.dense("attention_output", found, model.width, residual=True), {"cache": tuple(cache)}
+            found = jnp.where(positions[..., None] < host.context, found, jnp.nan)
+        return self.dense("attention_output", found, host.width, residual=True), {"cache": tuple(cache)}
 
 
 def _rotate(x: Heads, positions: Array, frequencies: np.ndarray) -> Heads:

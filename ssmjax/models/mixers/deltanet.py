@@ -4,19 +4,15 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
-from ssmjax.arrays import State
-from ssmjax.models.layers import sigmoid
-from ssmjax.models.mixers.base import Stream
-from ssmjax.models.mixers.matrix import MatrixMixer, silu, unit
-from ssmjax.ops.matrix.recurrence import matrix_recurrence
-from ssmjax.ops.products import scaled
-from ssmjax.ops.segments import Segments
-from ssmjax.settings.validation import Count
+from ssmjax import Segments, matrix_recurrence
+from ssmjax.mixers import Count, MatrixMixer, State, Stream, scaled, sigmoid, silu, unit
 
 
 class DeltaNet(MatrixMixer):
     negative_eigenvalues: bool = False
 
+    label = "deltanet"
+    reads_positions = False
     writes = 1
 
     def initial_state(self, batch_size: int) -> State:
@@ -27,13 +23,14 @@ class DeltaNet(MatrixMixer):
         width, writes = self.inner_width, self.writes
         with jax.named_scope("mixer"):
             sizes = [width, writes * width, writes * width, width, writes * self.heads, self.heads]
-            *mixed, gate, beta, step = self.project(x, sizes)
+            *mixed, gate, beta, step = self.project("input", x, sizes)
             (query, key, value), history = self.convolve(mixed, state, segments, bias=False)
             # XLA's CPU runtime is slow to sum an array that has an axis of size 1.
             each_write = (*x.shape[:2], self.heads, *[writes] * (writes > 1), -1)
             key, value, beta = (it.reshape(each_write) for it in (key, value, beta))
             query, key = unit(self.by_head(query)) * self.head_size**-0.5, unit(key)
             beta = sigmoid(beta.astype(jnp.float32)) * (2 if self.negative_eigenvalues else 1)
+            self.sow("intermediates", "beta", beta)
             _, log_decay = self.step_and_log_decay(step)
         found, matrices = matrix_recurrence(
             query,
@@ -56,3 +53,5 @@ class DeltaProduct(DeltaNet):
 
     negative_eigenvalues: bool = True
     writes: Count = 2
+
+    label = "deltaproduct"

@@ -4,17 +4,15 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
-from ssmjax.arrays import State
-from ssmjax.models.layers import sigmoid
-from ssmjax.models.mixers.base import Stream
-from ssmjax.models.mixers.matrix import MatrixMixer, unit
-from ssmjax.ops.matrix.recurrence import matrix_recurrence
-from ssmjax.ops.products import scaled
-from ssmjax.ops.segments import Segments
+from ssmjax import Segments, matrix_recurrence
+from ssmjax.mixers import MatrixMixer, State, Stream, scaled, sigmoid, unit
 
 
 class KDA(MatrixMixer):
     negative_eigenvalues: bool = False
+
+    label = "kda"
+    reads_positions = False
 
     def initial_state(self, batch_size: int) -> State:
         return self.empty_state(batch_size, self.heads, self.head_size, 3 * self.inner_width)
@@ -24,11 +22,12 @@ class KDA(MatrixMixer):
         width, size = self.inner_width, self.head_size
         with jax.named_scope("mixer"):
             # The gate and the step each pass through a head's size, which keeps their weights few.
-            *mixed, gate, step, beta = self.project(x, [width, width, width, size, size, self.heads])
+            *mixed, gate, step, beta = self.project("input", x, [width, width, width, size, size, self.heads])
             mixed, history = self.convolve(mixed, state, segments, bias=False)
             query, key, value = map(self.by_head, mixed)
             query, key = unit(query) * size**-0.5, unit(key)
             beta = sigmoid(self.by_head(beta).astype(jnp.float32)) * (2 if self.negative_eigenvalues else 1)
+            self.sow("intermediates", "beta", beta)
             _, log_decay = self.step_and_log_decay(self.dense("step", step, width))
         found, matrices = matrix_recurrence(
             query,

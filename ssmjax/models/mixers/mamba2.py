@@ -3,21 +3,17 @@
 import flax.linen as nn
 import jax
 
-from ssmjax.arrays import State
-from ssmjax.errors import UserError
-from ssmjax.models.mixers.base import Stream
-from ssmjax.models.mixers.matrix import MatrixMixer, silu
-from ssmjax.models.parameters import Parameter, constant
-from ssmjax.ops.matrix.recurrence import matrix_recurrence
-from ssmjax.ops.products import scaled, stored
-from ssmjax.ops.segments import Segments
-from ssmjax.settings.validation import Count
+from ssmjax import Parameter, Segments, UserError, matrix_recurrence
+from ssmjax.mixers import Count, MatrixMixer, State, Stream, constant, scaled, silu, stored
 
 
 class Mamba2(MatrixMixer):
     state_size: Count = 128
     groups: Count = 1
     inner_expansion: Count = 2
+
+    label = "mamba2"
+    reads_positions = False
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -26,7 +22,7 @@ class Mamba2(MatrixMixer):
 
     @property
     def inner_width(self) -> int:
-        return self.inner_expansion * self.model.width
+        return self.inner_expansion * self.host.width
 
     def initial_state(self, batch_size: int) -> State:
         convolved = self.inner_width + 2 * self.groups * self.state_size
@@ -36,7 +32,7 @@ class Mamba2(MatrixMixer):
     def __call__(self, x: Stream, state: State, segments: Segments) -> tuple[Stream, State]:
         inner, keys = self.inner_width, self.groups * self.state_size
         with jax.named_scope("mixer"):
-            gate, *mixed, step = self.project(x, [inner, inner, keys, keys, self.heads])
+            gate, *mixed, step = self.project("input", x, [inner, inner, keys, keys, self.heads])
             (value, key, query), history = self.convolve(mixed, state, segments, bias=True)
             query, key = (it.reshape(*x.shape[:2], self.groups, -1) for it in (query, key))
             value = self.by_head(value)

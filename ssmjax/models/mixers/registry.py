@@ -1,16 +1,16 @@
 """Builds the mixers that `model.mixers` names."""
 
-import dataclasses
 import functools
 import typing
-from collections.abc import Sequence
+from collections.abc import Mapping
+from contextlib import nullcontext
 from typing import Any
 
 import flax.linen as nn
 
-from ssmjax.errors import UserError, unknown
+from ssmjax.errors import UserError
 from ssmjax.models.mixers.attention import Attention
-from ssmjax.models.mixers.base import Mixer
+from ssmjax.models.mixers.base import Mixer, option_fields, own_fields
 from ssmjax.models.mixers.deltanet import DeltaNet, DeltaProduct
 from ssmjax.models.mixers.kda import KDA
 from ssmjax.models.mixers.mamba2 import Mamba2
@@ -19,7 +19,6 @@ from ssmjax.models.mixers.recurrent import Recurrent
 from ssmjax.models.user_code import blaming_code
 from ssmjax.ops.recurrences import RECURRENCES, check_recurrence
 from ssmjax.settings import plugins
-from ssmjax.settings.validation import build
 
 MIXERS: dict[str, Any] = {
     **RECURRENCES,
@@ -32,56 +31,48 @@ MIXERS: dict[str, Any] = {
 
 
 def build_mixer(name: str, model: Any) -> Mixer:
-    """A module's fields come from `model.mixer_options` or, if they have no default, from the model's settings."""
+    """A class's fields come from `model.mixer_options` or, if they have no default, from the model, as `host` does.
+
+    A cell and a plain Flax module are short ways to write a Mixer, and are put into one.
+    """
     found = plugins.resolve("mixer", name, MIXERS)
-    if not isinstance(found, type) and not isinstance(found, nn.Module) and callable(found):
+    if callable(found) and not isinstance(found, type | nn.Module):
         with blaming_code(name):
             check_recurrence(name, (2, model.heads, model.width // model.heads))
-        return Recurrent(model, name, parent=None)
+        return Recurrent(model.host, name, parent=None)
     if not (_is_module(found) and hasattr(found, "initial_state")):
         raise UserError(
             f"The mixer {name} must be a flax.linen.Module class with a method initial_state(batch_size), "
             "or a function (state, decay, drive) -> state."
         )
-    options = {key: value for key, value in model.mixer_options.items() if key in option_types(name)}
-    if name in MIXERS:
-        return found(model, **options, name=name, parent=None)
-    needed = [field.name for field in _fields(found) if not _has_default(field)]
+    needed = [field.name for field in own_fields(found) if field not in option_fields(found)]
     if missing := [key for key in needed if not hasattr(model, key)]:
         raise UserError(f"The mixer {name} needs {missing[0]}, which is no setting of the model. Give it a default.")
-    make = functools.partial(found, **{key: getattr(model, key) for key in needed}, **options)
-    mixer = PluggedIn(model, make, name="mixer", parent=None)
-    with blaming_code(name, f"The mixer {name} does not fit. "):
-        mixer.plan()
-    return mixer
+    fields = {key: getattr(model, key) for key in needed} | _options_of(name, model.mixer_options)
+    if issubclass(found, Mixer):
+        with nullcontext() if name in MIXERS else blaming_code(name):
+            return found(**fields, name=found.label, parent=None)
+    return PluggedIn(model.host, functools.partial(found, **fields), name=PluggedIn.label, parent=None)
 
 
-def read_options(names: Sequence[str], given: Any) -> dict[str, Any]:
-    """`model.mixer_options`, each as the type of the field that it sets."""
-    types = {key: hint for name in names for key, hint in option_types(name).items()}
-    if extra := sorted(given.keys() - types.keys()):
-        if not types:
-            raise UserError(f"No mixer of this model has settings. Leave model.mixer_options.{extra[0]} out.")
-        raise unknown("setting", f"model.mixer_options.{extra[0]}", [f"model.mixer_options.{key}" for key in types])
-    schema = dataclasses.make_dataclass("MixerOptions", [(key, types[key]) for key in sorted(given)])
-    return dict(vars(build(schema, given, "model.mixer_options.")))
+def short_name(mixer: str) -> str:
+    """NAME of FILE.py:NAME, which stays the same when a run stores its own copy of the file."""
+    return mixer.rpartition(":")[2]
 
 
 def option_types(name: str) -> dict[str, Any]:
-    if not _is_module(found := plugins.resolve("mixer", name, MIXERS)):
-        return {}
-    own = [field.name for field in _fields(found) if _has_default(field)]
-    hints = typing.get_type_hints(found, include_extras=True) if own else {}
-    return {key: hints[key] for key in own}
+    found = plugins.resolve("mixer", name, MIXERS)
+    fields = option_fields(found) if _is_module(found) else []
+    hints = typing.get_type_hints(found, include_extras=True) if fields else {}
+    return {field.name: hints[field.name] for field in fields}
+
+
+def _options_of(name: str, options: Mapping[str, Any]) -> dict[str, Any]:
+    """One that is given for this mixer beats one that is given for all."""
+    own = options.get(short_name(name))
+    given = {**options, **own} if isinstance(own, Mapping) else options
+    return {key: given[key] for key in option_types(name) if key in given}
 
 
 def _is_module(found: Any) -> bool:
     return isinstance(found, type) and issubclass(found, nn.Module)
-
-
-def _fields(module: Any) -> list[dataclasses.Field]:
-    return [field for field in dataclasses.fields(module) if field.name not in ("parent", "name")]
-
-
-def _has_default(field: dataclasses.Field) -> bool:
-    return not field.default is field.default_factory is dataclasses.MISSING

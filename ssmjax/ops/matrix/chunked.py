@@ -25,6 +25,7 @@ import numpy as np
 from jax.ad_checkpoint import checkpoint_name
 from jaxtyping import Array, Bool, Float
 
+from ssmjax.ops.defaults import on_cpu
 from ssmjax.ops.forks import Forest
 from ssmjax.ops.matrix import decays, triangular
 from ssmjax.ops.matrix.decays import by_head
@@ -56,7 +57,7 @@ def chunked(
     if not plain:  # each head decays or erases along its keys in its own way, so nothing can be shared
         query, key = (it.repeat(heads // it.shape[2], axis=2) for it in (inputs.query, inputs.key))
         inputs = inputs._replace(query=query, key=key)
-    chunk = min(chunk or (32 if _on_cpu() and not plain else 64), time)
+    chunk = min(chunk or (32 if on_cpu() and not plain else 64), time)
     spans, span = _spans(time, chunk, batch * heads * value_size)
 
     def pad(x: Array) -> Array:  # padding neither forgets nor writes
@@ -72,14 +73,10 @@ def chunked(
     return states[0].reshape(grouped.shape).swapaxes(2, 3).reshape(state.shape), outputs[:, :time]
 
 
-def _on_cpu() -> bool:
-    return jax.default_backend() == "cpu"
-
-
 def _spans(time: int, chunk: int, values: int) -> tuple[int, int]:
     """How many spans there are, and the tokens in each. `values` is their number at one place in time."""
     chunks = -(-time // chunk)
-    spans = -(-chunks // max(1, _SPAN // values)) if _on_cpu() else 1
+    spans = -(-chunks // max(1, _SPAN // values)) if on_cpu() else 1
     return spans, chunk * -(-chunks // spans)
 
 
@@ -148,7 +145,7 @@ def _advance(states: States, given: tuple[Inputs, Any], chunk: int, precision: s
         lower = jnp.tril(overlaps[0], -1)
         inverse = checkpoint_name(triangular.invert(jax.lax.stop_gradient(lower)), "inverse")
         erasing = _Erasing(lower, inverse, [_scale(it, readers[1]) for it in kept])
-        carry = _erase_in_the_loop if _on_cpu() else _erase_before_the_loop
+        carry = _erase_in_the_loop if on_cpu() else _erase_before_the_loop
         states, (entering, written) = carry(states, exits, by_head(inputs.value), erasing, precision)
     if groups < shape[2]:  # the heads share the query, so their decays go on the results
         found = [_read(readers[:1], [state], precision) for state in entering]
@@ -206,7 +203,7 @@ def _carry(
     changes = [(exit.shares, [_addition(exit, it, precision) for it in (written, *probes)]) for exit in exits]
     # On a CPU, unrolling pays only for a short loop.
     chunks = len(written) // (states[0].shape[0] * states[0].shape[1])
-    unroll = 1 if _on_cpu() and chunks > _UNROLLED_CHUNKS // 2 else _UNROLLED_CHUNKS
+    unroll = 1 if on_cpu() and chunks > _UNROLLED_CHUNKS // 2 else _UNROLLED_CHUNKS
     return _through_chunks(step, states, changes, unroll)
 
 

@@ -8,12 +8,11 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from ssmjax.errors import UserError, unknown
+from ssmjax.ops.defaults import Form, defaults
 from ssmjax.ops.matrix.chunked import chunked
 from ssmjax.ops.matrix.definition import Inputs, Matrices, step
 from ssmjax.ops.obstacles import obstacle
 from ssmjax.ops.segments import Segments
-
-Form = Literal["step", "chunked", "kernel"]
 
 # Its exponential is 0 in float32, so raising a log decay to this changes no result. Left at -1e9 or -inf, it would
 # swallow the later decays of its chunk in their running sum.
@@ -32,16 +31,6 @@ class MatrixCall(NamedTuple):
     erases: bool
     chunk: int | None
     precision: Literal["fp32", "bf16"] | None = None  # where the call names its own
-
-
-class Defaults(NamedTuple):
-    form: Form = "chunked"
-    precision: Literal["fp32", "bf16"] = "fp32"
-    notice: Callable[[MatrixCall], None] | None = None
-
-
-# A model sets this around its mixers, so that one which knows nothing of the run still follows it. `jit` sees it too.
-defaults = jax.make_user_context(Defaults())
 
 
 def matrix_recurrence(
@@ -73,7 +62,7 @@ def matrix_recurrence(
     """
     run = defaults.value
     call = _describe(query, key, value, log_decay, erase, chunk)
-    if run.notice and form in (None, "kernel"):
+    if form in (None, "kernel"):
         run.notice(call._replace(precision=precision))
     form, precision = form or run.form, precision or run.precision
     batch, time = value.shape[:2]
