@@ -19,7 +19,7 @@ from itertools import groupby
 from pathlib import Path
 from typing import Any
 
-from ssmjax.api.doctor_advice import remedy_for
+from ssmjax.diagnosis.advice import remedy_for
 from ssmjax.errors import UserError, unknown
 from ssmjax.files import write_atomically
 from ssmjax.hardware import presets, selection

@@ -157,7 +157,7 @@ def profile(folder: Path) -> Outcome:
 
 
 def speed(folder: Path, recipe: str) -> Outcome:
-    from ssmjax.api.doctor_checks import training_speed
+    from ssmjax.diagnosis.checks import training_speed
 
     tiny = {"steps": 6, "batch_size": 2, "seq_len": 16, "model.width": 48 if recipe.startswith("gpt") else 64}
     tiny |= {} if recipe.startswith("dlm") else {"model.depth": 1}

@@ -5,10 +5,11 @@ import sys
 
 import pytest
 
-from ssmjax.api import doctor, doctor_advice, doctor_checks
+from ssmjax.diagnosis import advice, checks, doctor
 from ssmjax.errors import UserError
 from ssmjax.hardware import heap, presets, process, selection
 from ssmjax.hardware import machine as files_of_the_machine
+from tests.hardware.sabotage import in_place_of
 from tests.support import SMALL_SSM, finish, start
 
 RX7600 = {"dev/kfd": "", "sys/class/kfd/kfd/topology/nodes/1/properties": "simd_count 64\ngfx_target_version 110002\n"}
@@ -216,7 +217,7 @@ def test_doctor_names_an_invented_flag_and_still_checks_the_rest():
 )
 def test_doctor_turns_a_crash_or_a_wrong_result_into_a_diagnosis(cli, monkeypatch, sabotage, expected):
     monkeypatch.setattr(doctor, "rejected_flags", lambda flags: [])
-    monkeypatch.setattr(doctor, "_CHILD", doctor._CHILD.replace("checks.main", f"import os; {sabotage}; checks.main"))
+    in_place_of(monkeypatch, "_load_checks", f"real(argument); from ssmjax.diagnosis import checks; {sabotage}")
     printed = cli("doctor", status=1).out
     assert expected in printed
     assert "Reinstall jax" in printed
@@ -237,7 +238,7 @@ def test_doctor_turns_a_crash_or_a_wrong_result_into_a_diagnosis(cli, monkeypatc
 )
 def test_doctor_knows_the_remedy_for_a_platforms_failure(monkeypatch, errors, remedy):
     monkeypatch.setattr(doctor, "rejected_flags", lambda flags: [])
-    monkeypatch.setattr(doctor, "_CHILD", f"raise SystemExit({errors!r})")
+    in_place_of(monkeypatch, "_load_checks", f"raise SystemExit({errors!r})")
     (problem,) = doctor.doctor("cpu")["problems"]
     assert errors in problem["cause"]
     assert remedy in problem["remedy"]
@@ -256,7 +257,7 @@ def test_doctor_knows_the_remedy_for_a_platforms_failure(monkeypatch, errors, re
 )
 def test_doctor_advises_another_plugin_only_when_this_one_does_not_fit(machine, rocm, plugin, remedy):
     machine({"opt/rocm/.info/version": rocm}, {"jax-rocm7-plugin": plugin})
-    found = doctor_advice.remedy_for("librocm_sysdeps_z.so.1: cannot open shared object file: No such file")
+    found = advice.remedy_for("librocm_sysdeps_z.so.1: cannot open shared object file: No such file")
     assert remedy in found
     assert ("Install ssmjax" in found) == ("Install ssmjax" in remedy)
 
@@ -292,7 +293,8 @@ def test_doctor_runs_nothing_from_the_current_folder(monkeypatch, tmp_path, sear
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("PYTHONPATH", search_path)
     monkeypatch.setattr(doctor, "rejected_flags", lambda flags: [])
-    monkeypatch.setattr(doctor, "_CHILD", "import json, numpy, ssmjax")
+    in_place_of(monkeypatch, "_load_checks", "import json, numpy, ssmjax")
+    in_place_of(monkeypatch, "_run_check", "pass")
     assert doctor.doctor("cpu")["problems"] == []
     assert not (tmp_path / "ran").exists()
 
@@ -306,16 +308,16 @@ def test_no_rocminfo_is_taken_from_the_current_folder(machine, monkeypatch, tmp_
 
 def test_doctor_warns_of_a_folder_on_drive(machine, monkeypatch, tmp_path):
     machine({"content/drive/MyDrive/book.txt": ""})
-    assert not list(doctor_advice.hazards("cpu", {}))
+    assert not list(advice.hazards("cpu", {}))
     monkeypatch.chdir(tmp_path / "content/drive/MyDrive")
-    ((cause, _),) = doctor_advice.hazards("cpu", {})
+    ((cause, _),) = advice.hazards("cpu", {})
     assert "Google Drive" in cause
 
 
 @pytest.mark.slow
 def test_the_bench_trains_with_the_scan_that_training_chooses(monkeypatch):
-    monkeypatch.setattr(doctor_checks, "measure_ceiling", lambda precision: None)
-    found = doctor_checks.training_speed("ssm-tiny", SMALL_SSM | {"steps": 5, "scan": "kernel", "seq_len": 4})
+    monkeypatch.setattr(checks, "measure_ceiling", lambda precision: None)
+    found = checks.training_speed("ssm-tiny", SMALL_SSM | {"steps": 5, "scan": "kernel", "seq_len": 4})
     assert (found["scan"], found["kernels"], found["timed_steps"]) == ("kernel", ["scan"], 2)
     assert "can only interpret" in found["notes"][0]
     assert found["tokens_per_second"] > 0
@@ -332,15 +334,13 @@ def test_doctor_lists_the_kernels_and_warns_of_one_that_an_install_would_bring(c
 
 def test_a_kernel_that_crashes_the_bench_is_blamed_and_does_not_cost_the_figure(monkeypatch):
     program = """
-import json, os, sys
-for name in sys.argv[2:]:
-    print(json.dumps({"check": name}), flush=True)
-    if name == "training_speed":
-        os.abort()
-    print(json.dumps({"check": name, "result": {"from": name} if name != "kernels" else {}}), flush=True)
+if argument == "training_speed":
+    os.abort()
+result = {"from": argument} if argument != "kernels" else {}
 """
     monkeypatch.setattr(doctor, "rejected_flags", lambda flags: [])
-    monkeypatch.setattr(doctor, "_CHILD", program)
+    in_place_of(monkeypatch, "_load_checks", "pass")
+    in_place_of(monkeypatch, "_run_check", program)
     report = doctor.doctor("cpu", bench=True)
     assert report["training_speed"] == {"from": "plain_training_speed"}
-    assert [it["remedy"] for it in report["problems"]] == [doctor_advice.WITHOUT_KERNEL]
+    assert [it["remedy"] for it in report["problems"]] == [advice.WITHOUT_KERNEL]

@@ -102,7 +102,7 @@ def test_a_kernel_that_should_run_and_does_not_is_a_failure(monkeypatch, tmp_pat
     assert [it["status"] for it in (wrong, on_cpu, on_gpu)] == ["failed", "skipped", "failed"]
     assert "[triton]" in on_gpu["summary"]
     speed = {"tokens_per_second": 1, "mfu": None, "precision": "bf16", "kernels": [], "kernel_faults": ["It crashed."]}
-    monkeypatch.setattr("ssmjax.api.doctor_checks.training_speed", lambda *_: speed)
+    monkeypatch.setattr("ssmjax.diagnosis.checks.training_speed", lambda *_: speed)
     assert parts["speed"](tmp_path, "ssm-base")["status"] == "failed"
 
 

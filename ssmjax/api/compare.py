@@ -1,1 +1,0 @@
-from ssmjax.experiments.compare import compare as compare

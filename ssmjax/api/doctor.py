@@ -1,1 +1,0 @@
-from ssmjax.diagnosis.doctor import doctor as doctor

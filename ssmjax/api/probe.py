@@ -1,1 +1,0 @@
-from ssmjax.experiments.probe import probe as probe

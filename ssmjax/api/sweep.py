@@ -1,1 +1,0 @@
-from ssmjax.experiments.sweep import sweep as sweep
