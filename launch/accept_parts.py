@@ -119,7 +119,7 @@ def _matrix_trial(mixer: str) -> Any:
     from ssmjax.settings import recipes
 
     changes = {"model.mixers": mixer, "model.depth": 1, "model.mixer_options": {}}
-    (call,) = build_model(recipes.load_recipe("mamba2-base", changes), 256).matrix_calls()
+    (call,) = build_model(recipes.load_recipe("mamba2-base", changes), 256).kernel_calls()
     if SHORT:
         return MatrixTrial(call._replace(groups=1, heads=1, key_size=16, value_size=16), "fp32", rows=1, length=20)
     return MatrixTrial(call, resolve_precision("auto"), rows=8, length=1024)

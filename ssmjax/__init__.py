@@ -1,6 +1,6 @@
 """Train small state-space language models with JAX.
 
-The names in `__all__` are the public API; every module is private. They load on first use, so importing
+The names in `__all__` are the public API; every other module is private. They load on first use, so importing
 this package neither starts JAX nor changes anything about the process.
 """
 

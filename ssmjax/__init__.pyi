@@ -1,4 +1,5 @@
 # The public API. Editors read this list, and so does __init__.py, which imports each name on first use.
+from ssmjax import mixers as mixers
 from ssmjax.api.batches import batches as batches
 from ssmjax.api.cache import cache as cache
 from ssmjax.api.check import check as check
@@ -34,6 +35,7 @@ from ssmjax.hardware.selection import use_device as use_device
 from ssmjax.inference.trained import TrainedModel as TrainedModel
 from ssmjax.models.contract import LanguageModel as LanguageModel
 from ssmjax.models.dlm.model import DLM as DLM
+from ssmjax.models.mixers.base import Mixer as Mixer
 from ssmjax.models.parameters import Parameter as Parameter
 from ssmjax.objectives.contract import Objective as Objective
 from ssmjax.objectives.examples import ExampleObjective as ExampleObjective

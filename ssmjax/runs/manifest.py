@@ -48,6 +48,7 @@ class Manifest:
     identity: str = field(default_factory=lambda: uuid.uuid4().hex)
     release: int = upgrading.RELEASE  # the one that began the run, whose defaults it keeps
     built_in_recipe: dict[str, Any] | None = None  # as it was written when the run began
+    main_score: str = "next_token"  # the held-out term by which its last stage's objective compares runs
 
     @classmethod
     def read(cls, folder: Path) -> "Manifest":

@@ -36,9 +36,12 @@ def description(stored: Mapping[str, Any]) -> dict[str, Any]:
     current = {**stored, "release": release}
     if isinstance(stored.get("settings"), dict):
         current["settings"] = settings(stored["settings"])
+    _without_what_was_ignored(_group(current, "settings"), release)
+    if release < 3:
+        objectives = [_group(stage, "objective").get("name") for stage in _stages(_group(current, "settings"))]
+        current["main_score"] = "reply" if objectives[-1:] == ["chat"] else "next_token"
     if release == 1:
         current["identity"] = ""
-        _ignore_adam_weight_decay(_group(current, "settings"))
         if stored.get("built_in_recipe") is None:
             released = json.loads(Path(__file__).with_name("release_1_recipes.json").read_bytes())
             current["built_in_recipe"] = released.get(str(stored.get("recipe")))
@@ -62,8 +65,7 @@ def command(requested: Settings, recipe: Mapping[str, Any], changes: Mapping[str
     in_recipe = recipe.get("data", {})
     values["data"] = {name: it for name, it in values["data"].items() if name in in_recipe or f"data.{name}" in changes}
     values = settings(values, release)
-    if release == 1:
-        _ignore_adam_weight_decay(values)
+    _without_what_was_ignored(values, release)
     return build(Settings, values)
 
 
@@ -72,12 +74,15 @@ def fits_context(release: int) -> bool:
     return release > 2
 
 
-def _ignore_adam_weight_decay(values: dict[str, Any]) -> None:
-    """Release 1 obeyed it only in an optimizer that was split in two."""
+def _without_what_was_ignored(values: dict[str, Any], release: int) -> None:
+    """Some settings had no effect then, and would have one today."""
     for stage in _stages(values):
         optimizer = _group(stage, "optimizer")
-        if optimizer.get("name") != "muon" and optimizer.get("adam_learning_rate") is None:
+        is_split = optimizer.get("name") == "muon" or optimizer.get("adam_learning_rate") is not None
+        if release == 1 and not is_split:
             optimizer["adam_weight_decay"] = optimizer.get("weight_decay", 0.0)
+        if release < 3 and _group(values, "model").get("name") != "ssm":  # such as a subclass of it
+            optimizer["sparse_tables"] = False
 
 
 def _groups(values: dict[str, Any]) -> Iterator[tuple[str, dict[str, Any]]]:
