@@ -1,5 +1,6 @@
 """`prepare`: tokenizing ahead of training."""
 
+import itertools
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -7,11 +8,18 @@ from typing import Any
 import numpy as np
 
 from ssmjax.data import mixture
+from ssmjax.data.chat import taught_by, with_chat_format
 from ssmjax.data.corpus import Prepared
+from ssmjax.data.replies import Passage
+from ssmjax.data.tokenizers import Tokenizer, is_learned, named_tokenizer
+from ssmjax.errors import UserError, blaming
 from ssmjax.files import local_path
+from ssmjax.formats.conversations import conversation, known_conversation
+from ssmjax.formats.fields import find
+from ssmjax.formats.streams import Listener
 from ssmjax.reporting import Reporter
 from ssmjax.settings import recipes
-from ssmjax.settings.schema import Settings
+from ssmjax.settings.schema import DataSettings, Settings
 
 _START_TOKENS, _START_CHARACTERS = 300, 300
 
@@ -26,11 +34,14 @@ def prepare(
 ) -> dict[str, Any]:
     """Fill the cache, or the token store `out`. Returns its `path`, and its `train` and `validation` sizes in tokens.
 
-    `sources` says what was read, with one entry for each source of a mixture, or else just one.
+    `sources` says what was read, with one entry for each source of a mixture, or else just one. If that is
+    conversations, its `chat_example` is one as `train chat` would read it: passages, each a list of (text, is_learned).
     """
     reading = recipes.change_data(Settings(model={}), recipes.changes(settings, data, val_data))
     made = mixture.prepare_each(reading, None if out is None else local_path(out), reporter or Reporter())
     sources = [{"name": it.name, "share": it.share, **_summary(prepared)} for it, prepared in made]
+    for source, (_, prepared) in zip(sources, made, strict=True):
+        source["chat_example"] = _chat_example(prepared, reading, reporter or Reporter())
     sizes = {split: sum(it[split] for it in sources) for split in ("train", "validation")}
     return {"path": sources[0]["path"].parent if reading.weights else sources[0]["path"], **sizes, "sources": sources}
 
@@ -52,3 +63,46 @@ def _summary(prepared: Prepared) -> dict[str, Any]:
         "unknown_tokens": reading.unknown_tokens,
         "start": tokenizer.decode(start[:end])[:_START_CHARACTERS],
     }
+
+
+def _chat_example(prepared: Prepared, settings: DataSettings, reporter: Reporter) -> list[list[tuple[str, bool]]]:
+    """Of the first conversation that teaches something. The roles of all are checked, as training would."""
+    passages: list[Passage] = []
+    tokenizer = None
+    for source in prepared.files.used:
+        if settings.field != DataSettings.field or source.is_running_text(settings):
+            continue
+        for place, record in source.records(settings, Listener()):
+            if find(record, settings.field) is not None and not _is_conversation(record):
+                break
+            with blaming(place):
+                known_conversation(record)
+            if not passages:
+                try:
+                    tokenizer = tokenizer or _chat_tokenizer(settings)
+                    passages = taught_by(record, tokenizer)
+                except UserError as error:  # the text can still be trained on
+                    reporter.warn(f"`train chat` would refuse {place}: {error}")
+                    return []
+    return [_marked(passage, tokenizer) for passage in passages] if tokenizer else []
+
+
+def _is_conversation(record: dict[str, Any]) -> bool:
+    try:
+        return conversation(record) is not None
+    except UserError:  # a record with a text may mean something else by `messages`
+        return False
+
+
+def _chat_tokenizer(settings: DataSettings) -> Tokenizer:
+    """A cached store is shared by tokenizers that differ only in their template, so a named one is loaded afresh."""
+    name = "byte" if is_learned(settings.tokenizer) else settings.tokenizer
+    return with_chat_format(named_tokenizer(name))
+
+
+def _marked(passage: Passage, tokenizer: Tokenizer) -> list[tuple[str, bool]]:
+    stream, pieces = tokenizer.stream(), []
+    for is_reply, group in itertools.groupby(zip(*passage, strict=True), key=lambda pair: bool(pair[1])):
+        pieces.append((stream.push([token for token, _ in group]), is_reply))
+    pieces[-1] = pieces[-1][0] + stream.finish(), True
+    return pieces

@@ -17,6 +17,7 @@ from ssmjax.cli.progress import reported
 commands = typer.Typer()
 
 _MOST_NAMES = 6
+_EXCERPT_CHARACTERS = 400
 
 
 @commands.command()
@@ -34,6 +35,10 @@ def prepare(
     for source in store["sources"]:
         print()
         printing.print_table([row for row in _what_was_read(source) if row[1]], "<<")
+        if source["chat_example"]:
+            print("\nThat is the text for pretraining. `train chat` reads a record like this, and learns what is in ⟦ ⟧:")
+        for passage in source["chat_example"]:
+            print("\n" + "".join(f"⟦{_excerpt(text)}⟧" if learned else _excerpt(text) for text, learned in passage))
 
 
 @commands.command()
@@ -72,6 +77,13 @@ def _what_was_read(source: Mapping[str, Any]) -> list[tuple[str, str]]:
         ("unknown tokens", known["unknown_tokens"]),
         ("starts with", repr(source["start"])),
     ]
+
+
+def _excerpt(text: str) -> str:
+    """Both ends, since a template's markers are there."""
+    half = _EXCERPT_CHARACTERS // 2
+    text = text if len(text) <= _EXCERPT_CHARACTERS else f"{text[:half]} ... {text[-half:]}"
+    return "".join(it if it.isprintable() or it == "\n" else repr(it)[1:-1] for it in text)
 
 
 def _list(names: list[str]) -> str:

@@ -1,5 +1,6 @@
 """Conversations as token ids, in the model's own chat format."""
 
+import copy
 import sys
 from collections.abc import Sequence
 from datetime import datetime
@@ -8,13 +9,14 @@ from typing import Any
 import numpy as np
 
 from ssmjax.data.chat_format import NO_FORMAT as NO_FORMAT
-from ssmjax.data.chat_format import PLACEHOLDER, TRAINING_DATE, ChatFormat, Tools, chat_format
+from ssmjax.data.chat_format import PLACEHOLDER, ChatFormat, Tools, chat_format
+from ssmjax.data.replies import Passage, passages
 from ssmjax.data.tokenizers import Tokenizer
 from ssmjax.data.tokenizers.extending import with_tokens
 from ssmjax.data.tokenizers.subword import END_OF_TEXT
-from ssmjax.data.tokenizers.template import ChatTemplate
+from ssmjax.data.tokenizers.template import ChatTemplate, Unfit
 from ssmjax.errors import UserError
-from ssmjax.formats.conversations import ROLES, Message, conversation
+from ssmjax.formats.conversations import ROLES, Message, conversation, known_conversation, offered_tools
 
 _OUR_TEMPLATE = (
     "{% for message in messages %}"
@@ -24,7 +26,19 @@ _OUR_TEMPLATE = (
     "{% endfor %}"
     "{% if add_generation_prompt %}{{ '<|assistant|>' }}{% endif %}"
 )
-_TOKENS_THAT_MAY_JOIN = 4  # at a prompt's end, with the start of the reply
+# It writes a conversation with no tools or reasoning just as the plain one does. Calls have Hermes's form.
+_OUR_FULL_TEMPLATE = (
+    r"{% for tool in tools or [] %}{{ '<tool>' + (tool | tojson) + '</tool>\n' }}{% endfor %}"
+) + _OUR_TEMPLATE.replace(
+    "{{ '<|assistant|>' + message.content + eos_token }}",
+    "{{ '<|assistant|>' }}"
+    "{% if message.reasoning_content %}{{ '<think>' + message.reasoning_content + '</think>' }}{% endif %}"
+    "{{ message.content }}"
+    "{% for call in message.tool_calls or [] %}"
+    r"""{{ '<tool_call>\n{"name": ' + (call.function.name | tojson) }}"""
+    r"""{{ ', "arguments": ' + (call.function.arguments | tojson) + '}\n</tool_call>' }}"""
+    "{% endfor %}{{ eos_token }}",
+)
 
 
 class TooLong(UserError):
@@ -32,11 +46,12 @@ class TooLong(UserError):
 
 
 def with_chat_format(tokenizer: Tokenizer) -> Tokenizer:
-    """Its own if it has one, and otherwise ours, with the tokens for that."""
+    """A copy for a run that learns to chat: with its own format if it has one, and otherwise with ours."""
     if tokenizer.chat_template:
-        return tokenizer
+        return _ending_each_turn(tokenizer)
     ending = END_OF_TEXT if tokenizer.end_of_text is None else tokenizer.decode([tokenizer.end_of_text])
-    larger, start = with_tokens(tokenizer, ["<|user|>", "<|assistant|>", ending], special=True), tokenizer.prompt_start
+    larger = with_tokens(tokenizer, ["<|user|>", "<|assistant|>", ending], special=True)
+    start = tokenizer.prompt_start
     tokens = {"eos_token": ending} | ({"bos_token": tokenizer.decode(start)} if start else {})
     larger.chat_template = ChatTemplate("{{ bos_token }}" * bool(start) + _OUR_TEMPLATE, tokens)
     return larger
@@ -72,42 +87,30 @@ def prompt_ids(
     return np.array(ids, np.int32)
 
 
-def ids_and_replies(
-    tokenizer: Tokenizer, messages: Sequence[Message], most: int = sys.maxsize
-) -> tuple[np.ndarray, np.ndarray]:
-    """The whole conversation's ids, and which of them are the assistant's words or the marker that ends those.
+def taught_by(record: dict[str, Any], tokenizer: Tokenizer, most: int = sys.maxsize) -> list[Passage]:
+    """Empty if the record has no reply to learn, or the template refuses it. See `passages` for `most`.
 
-    Replies are not looked for beyond the first that starts after `most` tokens.
+    A tokenizer with our plain template gets the full one when a record first needs it. Until then a model is not
+    shown the tools that clients attach, which it never learned to read.
     """
-    messages = [it if it.role in ROLES else it._replace(role="tool") for it in messages]
-    ids = np.array(_encode(tokenizer, messages, False, TRAINING_DATE), np.int32)
-    is_reply, ends = np.zeros(len(ids), bool), np.flatnonzero(np.isin(ids, tokenizer.endings))
-    for number in (n for n, it in enumerate(messages) if n and it.role == "assistant"):
-        prompt = _encode(tokenizer, messages[:number], True, TRAINING_DATE)
-        start = int(np.cumprod(ids[: len(prompt)] == prompt[: len(ids)]).sum())
-        if start < len(prompt) - _TOKENS_THAT_MAY_JOIN:
-            # Mistral's template moves the system text to the last turn.
-            if [it.role for it in messages[:2]] == ["system", "user"]:
-                joined = Message("user", f"{messages[0].content}\n\n{messages[1].content}")
-                return ids_and_replies(tokenizer, [joined, *messages[2:]], most)
-            raise UserError(
-                "this model's chat template rewrites earlier turns, so the replies cannot be found. "
-                "Give each conversation one reply."
-            )
-        if not (ends >= start).any():
-            raise UserError(
-                "this model's chat template ends a reply with no token that ends its text. Add that token's id to "
-                "eos_token_id in a copy of the model's config.json, and import that."
-            )
-        is_reply[start : ends[ends >= start][0] + 1] = True
-        if start > most:
-            break
-    return ids, is_reply
+    messages, tools = known_conversation(record), offered_tools(record)
+    template = chat_format(tokenizer).template
+    if template.text.endswith(_OUR_TEMPLATE) and (tools or any(it.tool_calls or it.reasoning for it in messages)):
+        full = template.text.removesuffix(_OUR_TEMPLATE) + _OUR_FULL_TEMPLATE
+        tokenizer.chat_template = ChatTemplate(full, template.tokens)
+    try:
+        return passages(chat_format(tokenizer), messages, tools, most)
+    except Unfit:
+        return []
 
 
-def _encode(tokenizer: Tokenizer, messages: Sequence[Message], asks_for_reply: bool, now: datetime) -> list[int]:
-    form = chat_format(tokenizer)
-    return form.encode(form.text(messages, None, asks_for_reply, now))
+def _ending_each_turn(tokenizer: Tokenizer) -> Tokenizer:
+    """Some templates write the end token only after the last turn. A reply must then stop at its turn's own marker."""
+    copied = copy.copy(tokenizer)
+    if (marker := chat_format(tokenizer).unheeded_end_of_turn) is not None:
+        copied.other_endings = (*tokenizer.other_endings, marker)
+        vars(copied).pop("fingerprint", None)
+    return copied
 
 
 def _continued(form: ChatFormat, messages: Sequence[Message], tools: Tools) -> str:

@@ -25,10 +25,10 @@ Tools = Sequence[dict[str, Any]] | None
 NO_FORMAT = "This model continues text and has no chat format."
 TRAINING_DATE = datetime(2025, 1, 1)  # for templates that tell the date: a resumed run must see the same tokens
 PLACEHOLDER = "q7placeholder7q"  # shows where a template puts a text
-THINK_TAGS = ("<think>", "</think>")
 
 _BREAK = "\ufdd0"  # Unicode keeps it for a program's own use, so no text has it
 _ESCAPED_BREAK = r"\ufdd0"  # as a template prints it within an object
+_WRITTEN_IN_REPLIES = {"<think>", "</think>", "<tool_call>", "</tool_call>"}
 _QUESTION = Message("user", "Hello")
 _ANSWER = Message("assistant", PLACEHOLDER)
 _CALL_ID = "call00001"  # Mistral's templates demand nine characters
@@ -97,14 +97,25 @@ class ChatFormat:
     def shows_calls(self) -> bool:
         return bool(self._argument_types)
 
+    @property
+    def knows_think_tags(self) -> bool:
+        return "think>" in self.template.text
+
     @functools.cached_property
-    def end_of_turn(self) -> int | None:
-        """The marker that follows each reply, whether or not the conversation goes on."""
-        found = set()
-        for later in ([], [_QUESTION]):
-            after = self._try([_QUESTION, _ANSWER, *later]).partition(PLACEHOLDER)[2].lstrip()
-            found.add(next((self._added[marker] for marker in self._added if after.startswith(marker)), None))
-        return found.pop() if len(found) == 1 else None
+    def takes_reasoning(self) -> bool:
+        """Whether a reply's reasoning field can be learned."""
+        return self.knows_think_tags or PLACEHOLDER in self._try([_QUESTION, Message("assistant", "Hi", PLACEHOLDER)])
+
+    @functools.cached_property
+    def unheeded_end_of_turn(self) -> int | None:
+        """The marker after each reply, if no token that ends a text comes before the next message."""
+        last = self._try([_QUESTION, _ANSWER]).partition(PLACEHOLDER)[2]
+        between = self._try([_QUESTION, _ANSWER, _QUESTION]).partition(PLACEHOLDER)[2].partition(_QUESTION.content)[0]
+        if set(self.encode(between)).isdisjoint(self.tokenizer.endings):
+            for marker, token in self._added.items():
+                if last.lstrip().startswith(marker) and between.lstrip().startswith(marker):
+                    return token
+        return None
 
     def _turn(self, message: Message) -> dict[str, Any]:
         calls = tuple(map(self._call_as_taken, message.tool_calls))
@@ -146,44 +157,45 @@ class ChatFormat:
         return {spelling: some[-1] for spelling, some in zip(spellings, ids, strict=True) if some}
 
     @functools.cached_property
-    def _turn_markers(self) -> set[str]:
-        """The special tokens, and the other added ones that start or end a turn."""
+    def turn_markers(self) -> set[str]:
+        """What not even a reply may spell: the special tokens, and the other added ones that start or end a turn."""
         markers = set(self.tokenizer.special_spellings)
         if self._added.keys() <= markers:
-            return markers
+            return markers - _WRITTEN_IN_REPLIES
         turns = [_QUESTION, _ANSWER, _QUESTION]
         written = self._try(turns, asks_for_reply=True) + self._try([Message("system", "Hello"), *turns])
         written += "".join(self.template.tokens.values()) + self.tokenizer.decode(self.tokenizer.endings)
-        return markers | {marker for marker in self._added if marker in written and marker not in THINK_TAGS}
+        return (markers | {marker for marker in self._added if marker in written}) - _WRITTEN_IN_REPLIES
 
     @functools.cached_property
-    def _markers(self) -> set[str]:
-        if self._added.keys() <= self._turn_markers:
-            return self._turn_markers
+    def markers(self) -> set[str]:
+        markers = self.turn_markers | set(self.tokenizer.special_spellings)
+        if self._added.keys() <= markers:
+            return markers
         # A template may build a marker from the role's name, so that its source does not spell it.
         written = self.template.text + self._try([_QUESTION, _ANSWER, Message("tool", "1", tool_call_id=_CALL_ID)])
-        return self._turn_markers | {marker for marker in self._added if marker in written}
+        return markers | {marker for marker in self._added if marker in written}
 
     @functools.cached_property
     def _marker_ids(self) -> set[int]:
-        return {token for marker, token in self._added.items() if marker in self._markers} - {self.tokenizer.unknown}
+        return {token for marker, token in self._added.items() if marker in self.markers} - {self.tokenizer.unknown}
 
     @functools.cached_property
     def _turn_marker(self) -> re.Pattern[str]:
-        return _any_of(self._turn_markers)
+        return _any_of(self.turn_markers)
 
     @functools.cached_property
     def _any_marker(self) -> re.Pattern[str]:
-        return _any_of(self._markers)
+        return _any_of(self.markers)
 
     @functools.cached_property
     def _without_markers(self) -> SubwordTokenizer:
         """A tokenizer keeps only special tokens as text, so in this copy every marker is special."""
-        if self._markers <= set(self.tokenizer.special_spellings):
+        if self.markers <= set(self.tokenizer.special_spellings):
             return self.tokenizer
         definition = json.loads(self.tokenizer.definition)
         for token in definition["added_tokens"]:
-            token["special"] |= token["content"] in self._markers
+            token["special"] |= token["content"] in self.markers
         return SubwordTokenizer(self.tokenizer.name, json.dumps(definition))
 
 

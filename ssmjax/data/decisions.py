@@ -61,12 +61,9 @@ class DecisionFormat:
 
     def decision(self, record: dict[str, Any], tokenizer: Tokenizer, limit: int | None) -> Decision:
         """`limit` is the most tokens that the model can read. The context loses its start to fit."""
-        wanted_names = {
-            it.casefold(): it for it in (self.context_field, *self.choices_field.split(","), self.answer_field)
-        }
-        record = {wanted_names.get(name.casefold(), name): it for name, it in record.items()} | record  # any capitals
         layout, is_recognised = self._layout(record)
         context, choices = find(record, layout.context), _choices(record, layout.choices)
+        context = _number_as_text(context)
         if not isinstance(context, str):
             raise _lacks(record, "context_field", layout.context, "text")
         if not (isinstance(choices, list) and len(choices) > 1 and all(isinstance(it, str) for it in choices)):
@@ -80,7 +77,7 @@ class DecisionFormat:
             texts = [text + rest for text in texts]
         elif is_recognised and not context[-1:].isspace():
             texts = [text if text[:1].isspace() else f" {text}" for text in texts]
-        ids, branches = tokenizer.encode_choices(context, texts)
+        ids, branches = self._encode(tokenizer, context, texts)
         if empty := [number for number, branch in enumerate(branches) if not (len(branch) and choices[number])]:
             raise UserError(f"choice {empty[0]} is empty, so it has no score. Fix or remove it.")
         longest = max(map(len, branches))
@@ -93,13 +90,17 @@ class DecisionFormat:
         _at_most(found.length)
         return found
 
+    def _encode(self, tokenizer: Tokenizer, context: str, texts: list[str]) -> tuple[np.ndarray, list[np.ndarray]]:
+        return tokenizer.encode_choices(context, texts)
+
     def _layout(self, record: dict[str, Any]) -> tuple[_Layout, bool]:
         """The fields to read, and whether they were recognised, and not named by the settings."""
         own = _Layout(self.context_field, self.choices_field, self.answer_field, blank=self.blank)
-        if self.context_field == DecisionFormat.context_field and self.context_field not in record:
+        if self.context_field == DecisionFormat.context_field and find(record, self.context_field) is None:
             for known in _PUBLISHED:
                 choices = _choices(record, known.choices)
-                if isinstance(find(record, known.context), str) and isinstance(choices, list) and all(choices[:1]):
+                has_context = isinstance(_number_as_text(find(record, known.context)), str)
+                if has_context and isinstance(choices, list) and all(choices[:1]):
                     is_named = self.answer_field != DecisionFormat.answer_field
                     return known._replace(answer=self.answer_field if is_named else known.answer), True
         known = next((it for it in _PUBLISHED if it[:2] == own[:2]), own)
@@ -111,6 +112,8 @@ class DecisionFormat:
             return None
         if isinstance(listed := answer if answer in choices else as_written(answer), list):
             return _probabilities(listed, len(choices))
+        if isinstance(given := as_written(find(record, layout.choices)), list) and given != choices:
+            answer = _number_as_text(answer)  # among numbers, it could be a choice as well as an index
         readings, shown = self._by_label(record, layout, answer), reprlib.repr(answer)
         readings = self._readings(answer, layout, choices) if readings is None else readings
         if not readings or max(readings) >= len(choices):
@@ -128,9 +131,7 @@ class DecisionFormat:
 
     def _by_label(self, record: dict[str, Any], layout: _Layout, answer: Any) -> dict[int, str] | None:
         """A row's own labels decide, as ARC's do, where "1" is the first choice. None if they do not apply."""
-        labels: Any = layout.labels
-        if layout.choices.endswith(".text"):
-            labels = find(record, f"{layout.choices.removesuffix('text')}label")
+        labels = self._labels(record, layout)
         is_index = not (isinstance(answer, str) or layout.labels or layout.answer == "answerKey")
         if not (labels and isinstance(labels, list | tuple)) or self.answer_kind not in ("auto", "label"):
             return None
@@ -139,6 +140,11 @@ class DecisionFormat:
             return None
         found = {number: "label" for number, word in enumerate(words) if word == _word(answer)}
         return found if found or words[0].isdecimal() else None
+
+    def _labels(self, record: dict[str, Any], layout: _Layout) -> Any:
+        if layout.choices.endswith(".text"):
+            return find(record, f"{layout.choices.removesuffix('text')}label")
+        return layout.labels
 
     def _readings(self, answer: Any, layout: _Layout, choices: list[str]) -> dict[int, str]:
         """Each choice that the answer could name, and how."""
@@ -164,8 +170,13 @@ def _choices(record: dict[str, Any], fields: str) -> Any:
         found = [find(record, name.strip()) for name in fields.split(",")]
         while len(found) > 2 and found[-1] in (None, ""):  # a row may have fewer choices than the table has columns
             found.pop()
-        return [str(it) if type(it) in (int, float) else it for it in found]
-    return as_written(find(record, fields))
+    else:
+        found = as_written(find(record, fields))
+    return list(map(_number_as_text, found)) if isinstance(found, list) else found
+
+
+def _number_as_text(value: Any) -> Any:
+    return str(value) if type(value) in (int, float) else value
 
 
 def _word(label: Any) -> str:

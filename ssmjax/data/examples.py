@@ -8,6 +8,9 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
+import jax
+import numpy as np
+
 from ssmjax.data import holdout
 from ssmjax.data.tokenizers import Tokenizer
 from ssmjax.errors import UserError, blaming
@@ -56,7 +59,8 @@ def load_examples(
     if empty := sum(it is None for it in train + validation):
         reporter.warn(
             f"{empty:,} of {len(train + validation):,} records have nothing to learn from, and are left out. "
-            "In a chat, those have no reply within objective.context_tokens, or roles that the chat template refuses."
+            "In a chat, those have no reply to learn within objective.context_tokens, "
+            "or turns that the chat template refuses."
         )
         train, validation = ([it for it in some if it is not None] for some in (train, validation))
     if is_spread:
@@ -79,6 +83,17 @@ def load_examples(
     return Examples(
         train, validation, tokenizer, digest(settings.encoding), digest("auto") if could_be_guessed else None
     )
+
+
+def fingerprint(examples: Examples) -> str:
+    """A hash of the arrays, numbers and texts in the examples. A later version may make others of the same files."""
+    digest = hashlib.sha256()
+    for leaf in jax.tree.leaves([examples.train, examples.validation]):
+        if isinstance(leaf, np.ndarray) and leaf.dtype != object:
+            digest.update(repr(leaf.shape).encode() + leaf.tobytes())
+        elif type(leaf) in (int, float, bool, str, bytes):
+            digest.update(ascii(leaf).encode())
+    return digest.hexdigest()
 
 
 def _rank(record: dict[str, Any]) -> float:

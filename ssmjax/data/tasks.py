@@ -8,6 +8,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ssmjax.errors import UserError, blaming
+from ssmjax.formats.cells import as_text, as_written
+from ssmjax.formats.fields import find
 from ssmjax.formats.records import Place, Record
 from ssmjax.formats.sources import Source, find_files
 from ssmjax.formats.streams import Listener
@@ -48,12 +50,12 @@ def _piqa(record: Record) -> Question:
 
 
 def _arc(record: Record) -> Question:
-    choices = record.get("choices")
-    if isinstance(nested := record.get("question"), dict):  # the authors' layout, where the hub's is flat
-        record, choices = record | {"question": _text(nested, "stem")}, nested.get("choices")
+    choices = as_written(find(record, "choices"))
+    if isinstance(nested := as_written(find(record, "question")), dict):  # the authors' layout, where the hub's is flat
+        record, choices = record | {"question": _text(nested, "stem")}, find(nested, "choices")
     context = f"Question: {_text(record, 'question')}\nAnswer:"
     if isinstance(choices, list) and all(isinstance(it, dict) for it in choices):
-        choices = {name: [it.get(name) for it in choices] for name in ("text", "label")}
+        choices = {name: find(choices, name) for name in ("text", "label")}
     if not isinstance(choices, dict):
         raise _lacks(record, "choices", "a text and a label for each choice")
     texts = _texts(choices, "text")
@@ -120,7 +122,7 @@ def _records(task: str, source: Source, settings: DataSettings) -> Iterator[tupl
 def _with_labels(records: Iterator[tuple[Place, Record]], path: Path, encoding: str) -> Iterator[tuple[Place, Record]]:
     """PIQA's authors keep the answers in a file of their own."""
     first = list(itertools.islice(records, 1))
-    if not first or "label" in first[0][1] or "goal" not in first[0][1]:
+    if not first or find(first[0][1], "label") is not None or find(first[0][1], "goal") is None:
         return itertools.chain(first, records)
     questions = [*first, *records]
     if not path.is_file():
@@ -139,14 +141,16 @@ def _lines(path: Path, encoding: str) -> Iterator[tuple[int, str]]:
 
 
 def _text(record: Record, name: str) -> str:
-    if not isinstance(text := record.get(name), str):
+    if not isinstance(value := find(record, name), str | int | float):
         raise _lacks(record, name, "text")
-    _at_most(len(text))
+    _at_most(len(text := as_text(value)))
     return text
 
 
 def _texts(record: Record, name: str) -> list[str]:
-    texts = record.get(name)
+    texts = as_written(find(record, name))
+    if isinstance(texts, list):
+        texts = [as_text(text) if isinstance(text, int | float) else text for text in texts]
     if not (isinstance(texts, list) and 2 <= len(texts) <= 26 and all(isinstance(it, str) for it in texts)):
         raise _lacks(record, name, "a list of 2 to 26 texts")
     _at_most(sum(map(len, texts)))
@@ -155,7 +159,7 @@ def _texts(record: Record, name: str) -> list[str]:
 
 def _answer(record: Record, name: str, labels: Sequence[int | str]) -> int:
     """The same label is a number in one layout and text in another."""
-    if (answer := record.get(name)) in (None, "", -1):
+    if (answer := find(record, name)) in (None, "", -1):
         raise UserError(
             f"{name!r} gives no answer, as in a test split that keeps them secret. Use the validation split."
         )

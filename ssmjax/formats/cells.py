@@ -34,6 +34,11 @@ def in_lower_case(record: dict[str, Any]) -> dict[str, Any]:
     return others | {name: cell for name, cell in record.items() if name in others and cell is not None}
 
 
+def field_names(record: dict[str, Any]) -> str:
+    """For a message, and so of a bounded length."""
+    return ", ".join(repr(it[:40]) for it in list(record)[:12])
+
+
 def _python_value(cell: str) -> Any:
     """NumPy prints a list with no commas, and Python would join such texts into one."""
     return ast.literal_eval(_ITEM_END.sub(lambda found: found[1] + "," * bool(found[2]), cell))

@@ -2,12 +2,14 @@
 
 import json
 import re
+import shlex
 import string
 import unicodedata
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from ssmjax.errors import UserError
-from ssmjax.formats.cells import as_text, as_written, in_lower_case
+from ssmjax.errors import UserError, unknown
+from ssmjax.formats.cells import as_text, as_written, field_names, in_lower_case
 
 TURN_LISTS = ("messages", "conversations", "conversation")
 ROLES = ("system", "user", "assistant", "tool")
@@ -40,33 +42,55 @@ class Message(NamedTuple):
     is_learned: bool = True  # False for a reply that is only context
 
 
+class TypedRow(dict[str, Any]):
+    """A row of Parquet or Arrow. A column's objects all have the same keys there, so a null in one is an absent key."""
+
+
 def conversation(record: dict[str, Any]) -> list[Message] | None:
     """Of a `messages`, ShareGPT, Alpaca or prompt-completion record. None for any other."""
-    fields = in_lower_case(record)
+    fields = _fields(record)
     for layout in (_listed_turns, _instruction, _prompt_and_completion):
         if (messages := layout(fields)) is not None:
             system = as_text(_first(fields, "system", "system_prompt"))
-            has_its_own = bool(messages) and messages[0].role == "system"
-            return [Message("system", system), *messages] if system and not has_its_own else messages
+            opening = [Message("system", system)] if system else []
+            return messages if messages[:1] == opening else opening + messages
     return None
+
+
+def known_conversation(record: dict[str, Any]) -> list[Message]:
+    """As `conversation`, for a template: any other record or role is refused."""
+    if (messages := conversation(record)) is None:
+        raise UserError(
+            f"this is no conversation (it has {field_names(record) or 'no fields'}). Give each record 'messages', "
+            "'conversations', an 'instruction' and an 'output', or a 'prompt' and a 'completion'."
+        )
+    if others := [message.role[:40] for message in messages if message.role not in ROLES]:
+        setting = shlex.quote(f"data.roles.{others[0]}=user")
+        raise UserError(
+            f"the role {others[0]!r} is unknown. Say which of {', '.join(ROLES)} it means, as in --set {setting}."
+        )
+    return messages
 
 
 def offered_tools(record: dict[str, Any]) -> list[dict[str, Any]] | None:
     """The record's `tools`, each in OpenAI's form. They may be given as JSON text, or as bare functions."""
-    tools = as_written(_first(in_lower_case(record), "tools", "functions") or [])
+    tools = as_written(_first(_fields(record), "tools", "functions") or [])
     tools = [as_written(tool) for tool in (tools if isinstance(tools, list) else [tools])]
     if not all(isinstance(tool, dict) for tool in tools):
         raise UserError('tools must be a list such as [{"type": "function", "function": {"name": "..."}}].')
     return [_in_openai_form(tool) for tool in tools] or None
 
 
-def with_plain_roles(record: dict[str, Any]) -> dict[str, Any]:
-    """A role that is typed as `Assistant: ` would pass for someone else's, and its reply would not be learned."""
-    for name in TURN_LISTS:
-        if name in record and isinstance(turns := as_written(record[name]), list):
-            for turn, key in ((it, key) for it in turns if isinstance(it, dict) for key in ("role", "from")):
-                if isinstance(role := turn.get(key), str) and not (role.isascii() and role.isalpha()):
-                    turn[key] = unicodedata.normalize("NFKC", role).strip(string.whitespace + ".:") or None
+def with_roles(record: dict[str, Any], roles: Mapping[str, str]) -> dict[str, Any]:
+    """With each of the data's own words for a role replaced by what `data.roles` says that it means."""
+    meanings = {_plain_role(word): role for word, role in roles.items()}
+    if wrong := [role for role in roles.values() if role not in (*ROLES, "function_call")]:
+        raise unknown("role in data.roles", wrong[0], ROLES)
+    for name, cell in record.items():
+        if isinstance(turns := as_written(cell), list):
+            for turn, key in ((turn, key) for turn in turns if isinstance(turn, dict) for key in turn):
+                if str(key).lower() in ("role", "from") and (role := meanings.get(_plain_role(as_text(turn[key])))):
+                    turn[key] = role
                     record[name] = turns
     return record
 
@@ -79,6 +103,16 @@ def transcript(messages: list[Message]) -> str:
         parts = filter(None, [message.reasoning, message.content, *calls])
         turns.append(f"{message.role.capitalize()}: " + "\n".join(parts))
     return "\n\n".join(turns)
+
+
+def _fields(record: dict[str, Any]) -> dict[str, Any]:
+    return in_lower_case(_without_nulls(record) if isinstance(record, TypedRow) else record)
+
+
+def _without_nulls(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _without_nulls(item) for key, item in value.items() if item is not None}
+    return [_without_nulls(item) for item in value] if isinstance(value, list) else value
 
 
 def _first(fields: dict[str, Any], *names: str) -> Any:
@@ -125,7 +159,7 @@ def _prompt_and_completion(fields: dict[str, Any]) -> list[Message] | None:
         return None
     context = [message._replace(is_learned=False) for message in _text_or_turns(prompt, "prompt", "user")]
     replies = _text_or_turns(completion, "completion", "assistant")
-    if fields.get("label") is False:  # TRL's mark for a completion that is not wanted
+    if as_text(fields.get("label")).lower() == "false":  # TRL's mark for a completion that is not wanted
         replies = [message._replace(is_learned=False) for message in replies]
     return [*_history(fields), *context, *replies]
 
@@ -140,15 +174,14 @@ def _text_or_turns(value: Any, name: str, role: str) -> list[Message]:
 
 def _message(turn: Any, name: str) -> Message:
     turn = in_lower_case(turn) if isinstance(turn, dict) else {}
-    role = _first(turn, "role", "from")
+    role = _plain_role(as_text(_first(turn, "role", "from")))
     content = _first(turn, "content", "value")
     calls = _calls(_first(turn, "tool_calls", "function_call"))
     reasoning = _reasoning(turn)
-    if not (role and isinstance(role, str)) or (content is None and not calls and not reasoning):
+    if not role or (content is None and not calls and not reasoning):
         raise UserError(
             f'each of {name!r} must be like {{"role": "user", "content": "..."}}. Fix or remove the record.'
         )
-    role = _plain_role(role)
     role = _ROLE_OF.get(role, role)
     text = _content(content, role)
     if role == "function_call":
@@ -160,8 +193,8 @@ def _message(turn: Any, name: str) -> Message:
 
 
 def _plain_role(role: str) -> str:
-    """A role may be typed as `Assistant: `."""
-    return unicodedata.normalize("NFKC", role).strip(string.whitespace + ".:").lower().replace("-", "_")
+    """A role may be typed as `Assistant: `. The result can be a setting's name, which has no dot or equals sign."""
+    return re.sub(r"[-.=\s]", "_", unicodedata.normalize("NFKC", role).strip(string.whitespace + ".:").lower())
 
 
 def _content(content: Any, role: str) -> str:

@@ -4,7 +4,7 @@ import re
 from typing import Any
 
 from ssmjax.errors import UserError
-from ssmjax.formats.cells import as_written
+from ssmjax.formats.cells import as_written, field_names
 from ssmjax.formats.conversations import TURN_LISTS, conversation, transcript
 from ssmjax.settings.schema import DataSettings
 
@@ -13,18 +13,21 @@ _ABSENT = object()
 
 
 def find(record: Any, name: str, default: Any = None) -> Any:
-    """A dotted name reaches into an object, as `choices.text` does, or into each object of a list."""
+    """A dotted name reaches into an object, as `choices.text` does, or into each object of a list.
+
+    A name that the record lacks is looked for in any other case.
+    """
     if isinstance(record, list):
         return [find(each, name) for each in record]
     if not isinstance(record, dict):
         return default
+    if name in record:
+        return record[name]
+    for key, value in record.items():
+        if str(key).casefold() == name.casefold():
+            return value
     outer, dot, inner = name.partition(".")
-    return record[name] if name in record else find(as_written(record.get(outer)), inner, default) if dot else default
-
-
-def field_names(record: dict[str, Any]) -> str:
-    """For a message, and so of a bounded length."""
-    return ", ".join(repr(it[:40]) for it in list(record)[:12])
+    return find(as_written(find(record, outer)), inner, default) if dot else default
 
 
 class Fields:
@@ -46,7 +49,6 @@ class Fields:
     def _only(self, record: dict[str, Any], name: str, value: Any) -> str:
         if isinstance(value, str) and not (name in TURN_LISTS and isinstance(as_written(value), list)):
             return value
-        # The record's type says how a message's parts are joined.
         could_be_turns = record if value is _ABSENT and name == DataSettings.field else type(record)({name: value})
         if (messages := conversation(could_be_turns)) is not None:
             return transcript(messages)

@@ -11,6 +11,7 @@ import msgspec
 
 from ssmjax.errors import UserError
 from ssmjax.formats import spreadsheets
+from ssmjax.formats.conversations import TypedRow
 from ssmjax.formats.streams import Listener
 from ssmjax.formats.text import decode_file
 from ssmjax.settings.schema import DataSettings
@@ -37,7 +38,7 @@ def read_records(
     """`wanted` names the fields that will be used, if that is known. A table may then leave out the others."""
     if kind in ("parquet", "arrow"):
         for row, record in enumerate(_arrow_rows(path, kind, wanted, listener), 1):
-            yield Place(path, "row", row), record
+            yield Place(path, "row", row), TypedRow(record)
         return
     if kind == "csv":
         values = spreadsheets.read_rows(path, settings.encoding, listener, wanted, RECORD_CHARACTERS)

@@ -13,7 +13,7 @@ from typing import Literal
 from ssmjax.errors import UserError, blaming
 from ssmjax.files import RUN_LOCK
 from ssmjax.formats import splits, text, token_files
-from ssmjax.formats.conversations import with_plain_roles
+from ssmjax.formats.conversations import with_roles
 from ssmjax.formats.fields import Fields
 from ssmjax.formats.records import Place, Record, read_records
 from ssmjax.formats.streams import COMPRESSED_SUFFIXES, Listener, read_blocks, reading
@@ -60,7 +60,7 @@ class Source:
         self, settings: DataSettings, listener: Listener, wanted: Collection[str] = ()
     ) -> Iterator[tuple[Place, Record]]:
         found = read_records(self.path, self.kind, settings, listener, wanted)
-        return ((place, with_plain_roles(it)) for place, it in found)
+        return ((place, with_roles(it, settings.roles)) for place, it in found) if settings.roles else found
 
     def is_running_text(self, settings: DataSettings) -> bool:
         """Whether it is one stretch of text or ids, and not a table of records."""

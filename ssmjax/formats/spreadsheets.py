@@ -40,7 +40,7 @@ def read_rows(
 
     start = list(itertools.islice(lines(Listener()), 20 * _ROWS_SURVEYED))
     layout = max(_layout(start, delimiter, wanted) for delimiter in _DELIMITERS)
-    is_quoted = layout.delimiter != "\t" or _is_quoted(lines(Listener()))
+    is_quoted = layout.delimiter != "\t" or _is_quoted(lines(Listener()), layout)
     is_spaced = all(cell.startswith(" ") for cell in layout.header[1:] or [""])  # typed by hand, as in `id, text`
     rows = _rows(path, lines(listener), layout.delimiter, is_quoted, is_spaced)
     names, header = _names(layout.header, wanted), [it.strip() for it in layout.header]
@@ -94,12 +94,26 @@ def _is_data(row: list[str]) -> bool:
     return any(cell.strip() for cell in row) and not (row[0].startswith("sep=") and len("".join(row)) <= 5)
 
 
-def _is_quoted(lines: Iterable[str]) -> bool:
-    """Many published TSV files use no quoting, and have cells that start with a quotation."""
+def _is_quoted(lines: Iterable[str], layout: _Layout) -> bool:
+    """Many published TSV files use no quoting, and have cells that start with a quotation.
+
+    Two such cells can pass for the ends of one. That shows where quotes would join lines that are all whole rows.
+    """
+    tabs = len(layout.header) - 1
+    for_reader, as_written = itertools.tee(lines)
+    reader = csv.reader(for_reader, delimiter="\t", strict=True)
+    lines_read, joins_lines, all_are_rows = 0, False, tabs > 0
     try:
-        return all(True for _ in csv.reader(lines, delimiter="\t", strict=True))
+        for number, _ in enumerate(reader):
+            own = list(itertools.islice(as_written, reader.line_num - lines_read))
+            lines_read = reader.line_num
+            joins_lines |= len(own) > 1
+            if number >= layout.titles and "".join(own).strip():
+                all_are_rows &= all(line.count("\t") == tabs for line in own)
+                all_are_rows &= not any(line.startswith("\t") for line in own[1:])  # as indented code does
     except csv.Error:
         return False
+    return not (joins_lines and all_are_rows)
 
 
 def _rows(

@@ -51,9 +51,14 @@ class ExampleObjective(Objective):
         """More keys for the log line of a step with these examples, and that many tokens of padding."""
         return {}
 
+    def _was_the_same(self, record: dict[str, Any], release: int, tokenizer: Tokenizer, model: LanguageModel) -> bool:
+        """Whether that release, which stored no hash of a run's examples, made the same one of this record."""
+        return True
+
     def feed(self, stage: StageSettings, model: LanguageModel, data: RunData, seed: list[int]) -> Feed:
         make = functools.partial(self.example, tokenizer=data.tokenizer, model=model)
-        return ExampleFeed(stage, self, data.examples(stage, make), seed)
+        was_the_same = functools.partial(self._was_the_same, tokenizer=data.tokenizer, model=model)
+        return ExampleFeed(stage, self, data.examples(stage, make, was_the_same), seed)
 
 
 class ExampleFeed(Feed):

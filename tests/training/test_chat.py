@@ -38,7 +38,7 @@ def test_eval_and_compare_give_the_loss_of_its_replies(talker, chat_run):
 def test_packed_conversations_have_the_loss_of_each_alone(talker):
     model, params, chat = talker.model, random_params(talker.model), Chat()
     examples, losses = [chat.example(it, talker.tokenizer, model) for it in conversations(3)], []
-    for ids, is_reply, _ in examples:
+    for ids, is_reply in (example.passages[0] for example in examples):
         logits = np.asarray(model(params, ids[None, :-1])[0][0], np.float64)
         losses += list((np.logaddexp.reduce(logits, axis=1) - logits[range(len(logits)), ids[1:]])[is_reply[1:]])
     loss = chat(model, params, chat.pack([examples], 128), Context(None, None, False))[0]["loss"]
