@@ -36,7 +36,9 @@ def prepare(
         print()
         printing.print_table([row for row in _what_was_read(source) if row[1]], "<<")
         if source["chat_example"]:
-            print("\nThat is the text for pretraining. `train chat` reads a record like this, and learns what is in ⟦ ⟧:")
+            print(
+                "\nThat is the text for pretraining. `train chat` reads a record like this, and learns what is in ⟦ ⟧:"
+            )
         for passage in source["chat_example"]:
             print("\n" + "".join(f"⟦{_excerpt(text)}⟧" if learned else _excerpt(text) for text, learned in passage))
 

@@ -107,7 +107,7 @@ class DecisionFormat:
         return own._replace(labels=known.labels, blank=own.blank or known.blank), False
 
     def _answer(self, record: dict[str, Any], layout: _Layout, choices: list[str]) -> np.ndarray | None:
-        answer = find(record, layout.answer)
+        answer = given_answer = find(record, layout.answer)
         if answer is None or answer == "" or (layout.labels and str(answer) == "-1"):  # as in benchmarks' test splits
             return None
         if isinstance(listed := answer if answer in choices else as_written(answer), list):
@@ -123,10 +123,12 @@ class DecisionFormat:
             )
         if len(readings) > 1:
             meanings = " or ".join(f"choice {index} by its {kind}" for index, kind in readings.items())
-            remedy = (
-                ", or --set objective.answer_kind=index, letter, text or label" if len({*readings.values()}) > 1 else ""
+            remedies = ["give the index as a number"] * (answer is given_answer)
+            remedies += ["use --set objective.answer_kind=index, letter, text or label"] * (
+                len({*readings.values()}) > 1
             )
-            raise UserError(f"the answer {shown} is ambiguous: {meanings}. Give the index as a number{remedy}.")
+            remedy = ", or ".join(remedies or ["give a list of probabilities"]).capitalize()
+            raise UserError(f"the answer {shown} is ambiguous: {meanings}. {remedy}.")
         return (np.arange(len(choices)) == next(iter(readings))).astype(np.float32)
 
     def _by_label(self, record: dict[str, Any], layout: _Layout, answer: Any) -> dict[int, str] | None:

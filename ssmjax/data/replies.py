@@ -141,9 +141,7 @@ def _start_of_next_turn(
     return start if start.lstrip().startswith(endings) else ""
 
 
-def _with_placeholder(
-    form: ChatFormat, earlier: Sequence[Message], tools: Tools, later: Sequence[Message] = ()
-) -> str:
+def _with_placeholder(form: ChatFormat, earlier: Sequence[Message], tools: Tools, later: Sequence[Message] = ()) -> str:
     return form.text([*earlier, Message("assistant", PLACEHOLDER), *later], tools, asks_for_reply=False)
 
 

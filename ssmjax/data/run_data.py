@@ -97,7 +97,9 @@ class RunData:
         self.hashes[f"data of stage {stage.name}"] = corpus.train_hash
         return [Ingredient("", 1, corpus)]
 
-    def examples(self, stage: StageSettings, make: Callable[[dict[str, Any]], Any], was_the_same: WasTheSame) -> Examples:
+    def examples(
+        self, stage: StageSettings, make: Callable[[dict[str, Any]], Any], was_the_same: WasTheSame
+    ) -> Examples:
         """What `make` gives for each of the stage's records."""
         data = dataclasses.replace(self._settings, paths=(), validation_paths=()) if self.sources else self._settings
         data = dataclasses.replace(data, paths=stage.paths or data.paths)
@@ -111,9 +113,11 @@ class RunData:
         except UserError as error:
             if self.strict or not isinstance(error.__cause__, UserError):  # only a record's fault has such a cause
                 raise
-            raise UserError(f"{error} If this run began on that record, go on in a new one, with --init-from.") from error
-        self.hashes[f"reading of the records of stage {stage.name}"] = fingerprint(examples)
-        self._records[f"reading of the records of stage {stage.name}"] = data, was_the_same
+            raise UserError(
+                f"{error} If this run began on that record, go on in a new one, with --init-from."
+            ) from error
+        self.hashes[f"examples of stage {stage.name}"] = fingerprint(examples)
+        self._records[f"examples of stage {stage.name}"] = data, was_the_same
         self.hashes[f"data of stage {stage.name}"] = examples.digest
         self._guessed[f"data of stage {stage.name}"] = examples.guessed_digest
         self._sizes.append(f"{len(examples.train):,} training and {len(examples.validation):,} held-out examples")

@@ -3,7 +3,9 @@
 import pytest
 
 from ssmjax import UserError
-from ssmjax.data.chat import ids_and_replies, prompt_ids, read_messages, with_chat_format
+from ssmjax.data.chat import prompt_ids, read_messages, with_chat_format
+from ssmjax.data.chat_format import chat_format
+from ssmjax.data.replies import passages
 from ssmjax.data.tokenizers import load_tokenizer, named_tokenizer
 from ssmjax.data.tokenizers.subword import SubwordTokenizer
 from ssmjax.data.tokenizers.template import ChatTemplate
@@ -12,6 +14,11 @@ from tests.support import story
 from tests.tokenizer_kinds import sentence_pieces
 
 TALK = list(map(Message, ["system", "user", "assistant", "user", "assistant"], ["a", "the", "cat", "on", "a mat"]))
+
+
+def ids_and_replies(tokenizer, messages):
+    [passage] = passages(chat_format(tokenizer), messages, None)
+    return passage
 
 
 def ours(kind="byte"):
@@ -45,8 +52,8 @@ def test_a_template_that_moves_the_system_text_to_the_last_turn():
     text = "{% for m in messages if m.role != 'system' %}{% if m.role == 'user' %}["
     text += "{{ messages[0].content * 9 if loop.last and messages[0].role == 'system' }}{{ m.content }}]"
     tokenizer = with_template(text + "{% else %}{{ m.content + eos_token }}{% endif %}{% endfor %}")
-    ids, is_reply = ids_and_replies(tokenizer, TALK)
-    assert tokenizer.decode(ids[~is_reply]) == "[a\n\nthe][on]"
+    prompts = [tokenizer.decode(ids[~is_reply]) for ids, is_reply in passages(chat_format(tokenizer), TALK, None)]
+    assert prompts == ["[aaaaaaaaathe]", "[the]cat<|endoftext|>[aaaaaaaaaon]"]
 
 
 def test_what_follows_the_end_marker_is_not_scored():
@@ -73,7 +80,8 @@ def test_a_message_stays_text(text):
         ("{% if %}", "TemplateSyntaxError"),
         ("{{ raise_exception('No system role') }}", "refuses the conversation: No system role"),
         ("{% for m in messages %}{{ m.content }}{% endfor %}", "no token that ends"),
-        ("{{ messages | length }} messages{{ eos_token }}", "rewrites earlier turns"),
+        ("{{ messages | length }} messages{{ eos_token }}", "tokens cannot be found"),
+        ("Go{{ eos_token if not add_generation_prompt }}", "tokens cannot be found"),
     ],
 )
 def test_a_bad_template_is_named(template, message):
