@@ -8,6 +8,7 @@ from typing import Any
 from ssmjax.cli import printing
 from ssmjax.data.chat import prompt_ids, read_messages
 from ssmjax.errors import UserError
+from ssmjax.inference.sampling import REPLY_TOKENS, sampling_for
 
 Messages = list[dict[str, str]]
 
@@ -43,7 +44,8 @@ def converse(trained: Any, opening: Messages, prompt: str | None, sampling: dict
 def _fitting(trained: Any, opening: Messages, asked: Messages, sampling: dict[str, Any]) -> Iterator[str]:
     """The reply, after taking as many of the oldest exchanges out of `asked` as leaves room for it."""
     before, limit = len(asked), trained.model.context_limit()
-    room = limit and limit - min(sampling["max_tokens"], limit // 4)
+    reply_tokens = sampling_for(trained.tokenizer, sampling, max_tokens=REPLY_TOKENS).max_tokens
+    room = limit and limit - min(reply_tokens, limit // 4)
     while room and len(asked) > 1 and len(prompt_ids(trained.tokenizer, read_messages(opening + asked))) > room:
         del asked[:2]
     pieces = trained.stream_chat(opening + asked, **sampling)

@@ -63,17 +63,17 @@ def decide(
 
 
 def _sampling(arguments: dict[str, Any]) -> dict[str, Any]:
-    """Those of a command's arguments that say how to draw tokens."""
-    names = ("max_tokens", "temperature", "top_k", "top_p", "min_p", "repetition_penalty", "seed")
-    return {name: arguments[name] for name in names} | {"stop": arguments["stop"] or ()}
+    """The options that say how to draw tokens, as far as the user gave them."""
+    names = ("max_tokens", "temperature", "top_k", "top_p", "min_p", "repetition_penalty", "stop", "seed")
+    return {name: arguments[name] for name in names if arguments[name] is not None}
 
 
 @commands.command()
 def sample(
     run: options.Run,
     prompt: Annotated[str, Option(metavar="TEXT", help="The text to continue.")] = "",
-    max_tokens: options.MaxTokens = 200,
-    temperature: options.Temperature = 0.8,
+    max_tokens: options.MaxTokens = None,
+    temperature: options.Temperature = None,
     top_k: options.TopK = None,
     top_p: options.TopP = None,
     min_p: options.MinP = None,
@@ -116,8 +116,8 @@ def chat(
     system: Annotated[
         str | None, Option(metavar="TEXT", help="Instructions that come before the conversation.")
     ] = None,
-    max_tokens: options.MaxTokens = 1024,
-    temperature: options.Temperature = 0.8,
+    max_tokens: options.MaxTokens = None,
+    temperature: options.Temperature = None,
     top_k: options.TopK = None,
     top_p: options.TopP = None,
     min_p: options.MinP = None,

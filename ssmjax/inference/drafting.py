@@ -18,7 +18,7 @@ from ssmjax.arrays import Params
 from ssmjax.data.tokenizers import Tokenizer
 from ssmjax.inference.decoding import Filter, Penalties, choose, for_decoding, having_seen
 from ssmjax.inference.sampling import Decoder, Row, Sampling
-from ssmjax.models.dlm.foresight import DraftingDLM, Memory
+from ssmjax.models.dlm.foresight import Drafter, Memory
 from ssmjax.models.dlm.model import DLM
 
 
@@ -34,7 +34,7 @@ class DraftDecoder(Decoder):
     """For one row."""
 
     def __init__(self, model: DLM, tokenizer: Tokenizer) -> None:
-        super().__init__(DraftingDLM(**dataclasses.asdict(model)), tokenizer, [1])
+        super().__init__(model.drafter(), tokenizer, [1])
         self.drafts = self.accepted = 0
 
     def _draw(self, *arguments: Any) -> tuple[Array, None, Memory]:
@@ -66,7 +66,7 @@ def sample_with_drafts(model: DLM, params: Params, tokenizer: Tokenizer, prompt:
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
 def _draw_with_drafts(
-    model: DraftingDLM,
+    model: Drafter,
     known_tokens: int,
     params: Params,
     token: Array,

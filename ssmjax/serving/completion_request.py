@@ -11,7 +11,7 @@ from ssmjax.data.tokenizers.subword import SubwordTokenizer
 from ssmjax.errors import UserError
 from ssmjax.formats.text import normalise
 from ssmjax.inference.decoding import MOST_ALTERNATIVES
-from ssmjax.inference.sampling import REPLY_TOKENS, Row, Sampling
+from ssmjax.inference.sampling import REPLY_TOKENS, Row, Sampling, sampling_for
 from ssmjax.serving.completion_fields import supported_fields
 from ssmjax.serving.logprobs import Logprobs
 from ssmjax.settings.validation import Count, Natural, Pace, build
@@ -57,17 +57,18 @@ class CompletionRequest:
         if is_chat and given.get("max_tokens") == -1:  # llama.cpp's and LM Studio's way to set no limit
             given["max_tokens"] = MOST_TOKENS
         chosen = {name: given[name] for name in Sampling.__dataclass_fields__ if name in given}
-        sampling = build(Sampling, {"max_tokens": REPLY_TOKENS if is_chat else 16, "temperature": 1.0} | chosen)
+        sampling = sampling_for(tokenizer, chosen, max_tokens=REPLY_TOKENS if is_chat else 16, temperature=1.0)
         delivery = build(Delivery, {name: given[name] for name in Delivery.__dataclass_fields__ if name in given})
         prompts = given.get("prompt", "")
         if not isinstance(prompts, list) or not prompts or isinstance(prompts[0], int):
             prompts = [prompts]
-        if is_chat:  # its clients send a large number to mean a whole reply
+        if is_chat or "max_tokens" not in given:  # a chat's client sends a large number to mean a whole reply
             sampling = replace(sampling, max_tokens=min(sampling.max_tokens, MOST_TOKENS))
         _at_most(MOST_TOKENS, sampling.max_tokens, "tokens in max_tokens")
         _at_most(MOST_CHOICES, len(prompts) * delivery.n, "choices (prompts times n)")
-        _at_most(MOST_STOPS, len(sampling.stop), "stop strings")
-        _at_most(LONGEST_STOP, max(map(len, sampling.stop), default=0), "characters in a stop string")
+        if "stop" in given:
+            _at_most(MOST_STOPS, len(sampling.stop), "stop strings")
+            _at_most(LONGEST_STOP, max(map(len, sampling.stop), default=0), "characters in a stop string")
         own = [_encode(prompt, tokenizer) for prompt in prompts]
         starts = [
             _missing_start(ids, tokenizer) if with_start and isinstance(prompt, str) else []

@@ -15,8 +15,9 @@ from starlette.responses import Response, StreamingResponse
 from starlette.routing import Route
 
 from ssmjax.data.chat import NO_FORMAT, TooLong
+from ssmjax.inference.sampling import model_defaults
 from ssmjax.serving.chat_completions import as_chat, parse_chat
-from ssmjax.serving.completion_request import CompletionRequest
+from ssmjax.serving.completion_request import MOST_TOKENS, CompletionRequest
 from ssmjax.serving.engine import Busy, Engine, Job, Piece
 from ssmjax.web.guard import Refusal, json_response, read_json
 
@@ -25,6 +26,8 @@ def completion_routes(engine: Engine, name: str, pace: float | None) -> list[Rou
     """`pace` is the tokens a second of a stream that asks for no rate of its own."""
     model = {"id": name, "object": "model", "created": int(time.time()), "owned_by": "ssmjax"}
     model["chat"] = engine.tokenizer.chat_template is not None
+    model["sampling"] = model_defaults(engine.tokenizer.generation)
+    model["max_tokens"] = MOST_TOKENS
 
     async def list_models(request: Request) -> Response:
         return json_response({"object": "list", "data": [model]})

@@ -20,7 +20,8 @@ class ScriptedServer(Server):
         super().__init__("127.0.0.1", port)
         self.port, self.asked, self._streams = int(self.url.rpartition(":")[2]), [], []
         routes, self._ending = dashboard_routes(lambda: run, serving=True)
-        routes.append(Route("/v1/models", lambda _: json_response({"data": [{"chat": True}]})))
+        self.model = {"chat": True, "sampling": {}, "max_tokens": 8192}
+        routes.append(Route("/v1/models", lambda _: json_response({"data": [self.model]})))
         routes += [Route(it, self._answer, methods=["POST"]) for it in ("/v1/chat/completions", "/v1/completions")]
         self._start(routes, self._end_streams)
 

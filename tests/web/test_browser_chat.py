@@ -6,6 +6,7 @@ import shutil
 import pytest
 
 import ssmjax
+from ssmjax.web import guard
 from tests.web.chat_page import ChatPage, ScriptedServer
 from tests.web.pages import until
 from tests.web.runs import HOSTILE, write_run
@@ -154,6 +155,20 @@ def test_text_that_reaches_a_limit_says_which(chat):
     assert "token limit" in chat.outcome.inner_text()
 
 
+def test_the_server_s_own_limit_is_not_blamed_on_the_context(chat):
+    for asked in ("20000", "8192"):
+        chat.page.get_by_label("Tokens", exact=True).fill(asked)
+        chat.exchange("one", "cut", "length", 8192)
+    assert chat.remarks() == ["Cut off at 8,192 tokens, the most that this server writes at once."] * 2
+
+
+def test_the_fields_start_from_the_model_s_defaults(chat):
+    chat.server.model["sampling"] = {"temperature": 0, "max_tokens": 77, "top_k": 5}
+    chat.reload()
+    chat.exchange("one", "first")
+    assert (chat.server.asked[-1]["temperature"], chat.server.asked[-1]["max_tokens"]) == (0, 77)
+
+
 def test_an_empty_message_is_not_sent(chat):
     for text in ("", " \n"):
         chat.box.fill(text)
@@ -234,18 +249,24 @@ def test_a_full_context_gets_advice_that_the_page_can_carry_out(chat, failing_re
     assert chat.request_after(chat.button("Send").click) == ["five"]
 
 
-def test_a_real_server_s_refusal_of_one_long_message_costs_no_turns(visit, failing_requests, chat_run):
-    failing_requests.append("status of 400")
+@pytest.mark.parametrize(("length", "status"), [(9000, 400), (30_000, 413)])
+def test_a_real_server_s_refusal_of_one_long_message_costs_no_turns(
+    visit, failing_requests, chat_run, monkeypatch, length, status
+):
+    monkeypatch.setattr(guard, "MOST_BODY_BYTES", 20_000)  # a browser takes long to lay out megabytes
+    failing_requests.append(f"status of {status}")
     server = ssmjax.serve(chat_run, port=0)
     chat = ChatPage(visit(server), server)
     chat.page.get_by_label("Temperature").fill("0")
-    for text in ("say cat", "a" * 9000):
+    for text in ("say cat", "a" * length):
         chat.box.fill(text)
         chat.button("Send").click()
         chat.wait_until_ready()
-    chat.button("Forget older turns and send").click()
+    with chat.page.expect_response(CHAT) as response:
+        chat.button("Forget older turns and send").click()
     chat.wait_until_ready()
-    assert "Shorten it" in chat.outcome.inner_text() and chat.box.input_value() == "a" * 9000
+    assert response.value.status == status
+    assert "Shorten it" in chat.outcome.inner_text() and chat.box.input_value() == "a" * length
     assert chat.turns() == ["say cat", "cat cat"] and chat.page.locator(".forgotten").count() == 0
 
 

@@ -17,15 +17,16 @@ async function* events(response) {
   }
 }
 
-export async function canChat(signal) {
+/** Whether it can `chat`, its default `sampling`, and the server's `max_tokens`. */
+export async function servedModel(signal) {
   const { data } = await (await checked(await fetch("v1/models", { signal }))).json();
-  return data[0].chat;
+  return data[0];
 }
 
 /** A body that is too large for the server has the same cure as a full context. */
 export const isTooLong = (error) => error.code === "context_length_exceeded" || error.status === 413;
 
-/** Passes each piece to `onText`. Returns the count of `tokens`, and the `limit` that ended them, if one did. */
+/** Passes each piece to `onText`. Returns the count of `tokens`, and whether a limit cut them off. */
 export async function complete(asked, onText, signal) {
   // Another run may have taken the port since the last poll, and must not be sent this one's conversation.
   await source.runs(signal).catch((error) => (error.status ? Promise.reject(error) : lost()));
@@ -42,7 +43,5 @@ export async function complete(asked, onText, signal) {
     usage = event.usage ?? usage;
   }
   if (!usage) throw new Error("The server closed the stream early.");
-  const tokens = usage.completion_tokens;
-  if (finish !== "length") return { tokens };
-  return { tokens, limit: tokens < asked.max_tokens ? "context" : "tokens" };
+  return { tokens: usage.completion_tokens, isCut: finish === "length" };
 }

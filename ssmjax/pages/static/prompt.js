@@ -1,13 +1,13 @@
 // The form that prompts the model that this server holds, for a completion or in a conversation.
 
-import { canChat, complete, isTooLong } from "./completions.js";
+import { complete, isTooLong, servedModel } from "./completions.js";
 import { Conversation } from "./conversation.js";
 import { element, keepingEnd } from "./dom.js";
 
-const LIMITS = {
-  tokens: "Cut off at the token limit. Raise Tokens for more.",
-  context: "Cut off because the model's context is full.",
-};
+function whyCut(tokens, tokensAsked, serversLimit) {
+  if (tokens >= serversLimit) return `Cut off at ${serversLimit.toLocaleString("en")} tokens, the most that this server writes at once.`;
+  return tokens < tokensAsked ? "Cut off because the model's context is full." : "Cut off at the token limit. Raise Tokens for more.";
+}
 
 /** Gives its `node`, and `offer(isOpen)` to say whether the server still takes prompts. */
 export function promptBox(model, identity, signal) {
@@ -27,7 +27,8 @@ export function promptBox(model, identity, signal) {
   const forget = element("button", { type: "button", hidden: "", onclick: forgetAndSend }, "Forget older turns and send");
   const conversation = new Conversation(identity, prompt, signal);
   let stopping = null; // of the request under way
-  let chatOffered = null;
+  let suiting = null; // the form to the model
+  let serversLimit = Infinity;
 
   function say(words, kind = "muted") {
     [outcome.textContent, outcome.className, forget.hidden] = [words, kind, true];
@@ -76,9 +77,14 @@ export function promptBox(model, identity, signal) {
     send();
   }
 
-  async function offerChat() {
-    if (!(await canChat(signal))) return;
-    [chatChoice.hidden, isChat.checked, fields.max_tokens.value] = [false, true, 1024];
+  async function suitModel() {
+    const { chat, sampling, max_tokens } = await servedModel(signal);
+    serversLimit = max_tokens;
+    if (chat) fields.max_tokens.value = 1024;
+    for (const name of ["max_tokens", "temperature"]) fields[name].value = sampling[name] ?? fields[name].value;
+    if (!chat) return;
+    chatChoice.hidden = false;
+    isChat.checked = true;
     changeMode();
   }
 
@@ -91,11 +97,12 @@ export function promptBox(model, identity, signal) {
     return [{ prompt: prompt.value }, (piece) => keepingEnd(output, () => text.appendData(piece))];
   }
 
-  function showEnd({ tokens, limit }, seconds) {
+  function showEnd({ tokens, isCut }, tokensAsked, seconds) {
+    const remark = isCut ? whyCut(tokens, tokensAsked, serversLimit) : "";
     const speed = `${tokens} ${tokens === 1 ? "token" : "tokens"} in ${seconds.toFixed(1)} s`;
-    if (!isChat.checked) say(limit ? `${speed}. ${LIMITS[limit]}` : speed);
-    else if (conversation.end(LIMITS[limit])) say(speed);
-    else say(`The model's reply was empty, so your message is back in the box. ${LIMITS[limit] ?? ""}`, "bad");
+    if (!isChat.checked) say(isCut ? `${speed}. ${remark}` : speed);
+    else if (conversation.end(remark)) say(speed);
+    else say(`The model's reply was empty, so your message is back in the box. ${remark}`, "bad");
   }
 
   function showFailure(error) {
@@ -121,7 +128,7 @@ export function promptBox(model, identity, signal) {
     showControls();
     form.scrollIntoView({ block: "nearest" });
     const showResult = await complete({ model, ...asked, ...numbers }, onText, stopped).then(
-      (result) => () => showEnd(result, (performance.now() - started) / 1000),
+      (result) => () => showEnd(result, numbers.max_tokens, (performance.now() - started) / 1000),
       (error) => () => showFailure(error),
     );
     if (stopped.aborted) return; // `stop` has tidied up, and another request may be under way
@@ -149,7 +156,7 @@ export function promptBox(model, identity, signal) {
     note.hidden = isOpen;
     button.disabled = forget.disabled = prompt.disabled = !isOpen;
     // The page reports a server that does not answer, and its next update asks again.
-    if (isOpen) chatOffered ??= offerChat().catch(() => (chatOffered = null));
+    if (isOpen) suiting ??= suitModel().catch(() => (suiting = null));
   };
   showControls();
   offer(true);
