@@ -114,7 +114,10 @@ class Continuation:
 
 
 class Row:
-    """One prompt and what it has generated. Making one checks the prompt. `is_reply` marks a turn of a chat."""
+    """One prompt and what it has generated. Making one checks the prompt.
+
+    `is_reply` marks a turn of a chat, and `continues` one whose start is in the prompt, so that a first space is kept.
+    """
 
     def __init__(
         self,
@@ -123,11 +126,12 @@ class Row:
         sampling: Sampling,
         random: np.random.Generator,
         is_reply: bool = False,
+        continues: bool = False,
     ) -> None:
         ids = tokenizer.encode_prompt(prompt) if isinstance(prompt, str) else prompt
         self.sampling, self.random, self.prompt_tokens = sampling, random, len(ids)
         self.is_new_turn = is_reply  # until its prompt has been read
-        self.text = Continuation(tokenizer, ids[:0] if is_reply else ids, sampling)
+        self.text = Continuation(tokenizer, ids[:0] if is_reply and not continues else ids, sampling)
         self.window: list[int] = ids.tolist() or [tokenizer.start_token]  # the state has read all but the last
         # Kept apart from the window, which forgets what a model with a limited context can no longer read.
         self.seen = np.zeros(tokenizer.vocabulary_size, bool)
@@ -273,9 +277,17 @@ def reply(
     prompt: np.ndarray,
     sampling: Sampling,
     prefixes: PrefixCache,
+    continues: bool = False,
 ) -> Iterator[str]:
     """The next turn of the chat whose ids are `prompt`, in pieces."""
-    row = Row(tokenizer, prompt, sampling, np.random.default_rng(sampling.seed).spawn(1)[0], is_reply=True)
+    row = Row(
+        tokenizer,
+        prompt,
+        sampling,
+        np.random.default_rng(sampling.seed).spawn(1)[0],
+        is_reply=True,
+        continues=continues,
+    )
     decoder = Decoder(model, tokenizer, [1], prefixes)
     while not row.text.finished:
         # Few at a time, so that a slow model's words flow, and little is drawn past the reply's end.

@@ -1,60 +1,62 @@
 """How `/v1/chat/completions` differs from `/v1/completions`: its request, and the layout of its reply."""
 
-import functools
-import itertools
-from contextlib import suppress
+import json
+from dataclasses import replace
+from datetime import datetime
 from typing import Any
 
 from ssmjax.data.chat import prompt_ids, read_messages
+from ssmjax.data.chat_format import chat_format
 from ssmjax.data.tokenizers import Tokenizer
 from ssmjax.errors import UserError
+from ssmjax.formats.conversations import Message
 from ssmjax.inference.decoding import MOST_ALTERNATIVES
 from ssmjax.serving.completion_request import MOST_CHARACTERS, MOST_TOKENS, CompletionRequest, check_length
+from ssmjax.serving.tool_calls import CallReader, ToolUse, tool_use
 
 # Each would change the reply, unless it is empty or has this value.
 _OFF: dict[str, Any] = {"modalities": ["text"]}
-_OFF |= dict.fromkeys(("audio", "web_search_options", "echo", "prompt"))
-_OFF |= dict.fromkeys(("chat_template", "chat_template_kwargs", "continue_final_message"))
-_TOOL_FIELDS = {"tools": "tool_choice", "functions": "function_call"}  # what is offered, and what may demand a call
+_OFF |= dict.fromkeys(("audio", "web_search_options", "echo", "prompt", "chat_template", "chat_template_kwargs"))
 
 
 def parse_chat(body: dict[str, Any], tokenizer: Tokenizer, context: int | None) -> CompletionRequest:
     """As the completion of the conversation's ids, and so under the same limits."""
-    refused = [name for name, off in _OFF.items() if body.get(name) and body[name] not in (off, "auto")]
-    if refused := refused + ["add_generation_prompt"] * (body.get("add_generation_prompt") is False):
+    if refused := [name for name, off in _OFF.items() if body.get(name) and body[name] not in (off, "auto")]:
         raise UserError(f"This server's chat does not support {', '.join(refused)}. Leave that out.")
-    _check_tools(body, tokenizer)
+    use = tool_use(body, chat_format(tokenizer))
+    messages = _messages(body, use)
+    rest = {name: it for name, it in body.items() if name not in (*_OFF, "messages", "top_logprobs")}
+    rest["logprobs"] = _alternatives(body)
+    rest["prompt"] = _prompt(tokenizer, messages, use, context)
+    continues = messages[-1].role == "assistant" or bool(use and use.forced_start)
+    request = CompletionRequest.parse(rest, tokenizer, context, is_chat=True, continues=continues)
+    return replace(request, call_readers=[CallReader(use) for _ in request.rows]) if use else request
+
+
+def _messages(body: dict[str, Any], use: ToolUse | None) -> list[Message]:
     if not isinstance(body.get("messages"), list):
         raise UserError('A chat needs messages, such as [{"role": "user", "content": "Hello"}].')
     check_length(MOST_TOKENS, len(body["messages"]), "messages in a conversation")
     messages = read_messages(body["messages"])
-    check_length(MOST_CHARACTERS, sum(len(it.content) for it in messages), "characters in a conversation")
-    rest = {name: it for name, it in body.items() if name not in (*_OFF, "messages", "top_logprobs")}
-    rest["logprobs"] = _alternatives(body)
-    rest["prompt"] = prompt_ids(tokenizer, messages, context).tolist()
-    return CompletionRequest.parse(rest, tokenizer, context, is_chat=True)
-
-
-def _check_tools(body: dict[str, Any], tokenizer: Tokenizer) -> None:
-    """Some clients attach tools to every turn. Where the template would not show them, they change nothing."""
-    for offer, choice in _TOOL_FIELDS.items():
-        if body.get(choice) and body[choice] not in ("none", "auto"):
-            raise UserError(f'{choice} demands a call, and this server makes none. Leave it out, or send "auto".')
-        if body.get(offer) and tokenizer.chat_template and _reads_tools(tokenizer.chat_template.text):
+    written = json.dumps([messages, use.tools if use else []], ensure_ascii=False)
+    check_length(MOST_CHARACTERS, len(written), "characters in a conversation")
+    continues = messages[-1].role == "assistant"
+    for name, implied in (("continue_final_message", continues), ("add_generation_prompt", not continues)):
+        if body.get(name) not in (None, implied):
             raise UserError(
-                f"This server's chat does not support {offer} for a model whose template uses them. Leave that out."
+                f"This server continues the last message if it is the assistant's, and otherwise replies. {name} asks "
+                "for the opposite. Leave it out."
             )
+    return messages
 
 
-@functools.lru_cache(maxsize=1)
-def _reads_tools(template: str) -> bool:
-    """Whether it names the variable, and not just the word. Splitting it into tokens runs none of it."""
-    import jinja2
-
-    with suppress(jinja2.TemplateSyntaxError):  # rendering reports that
-        tokens = ((kind, text) for _, kind, text in jinja2.Environment().lex(template) if kind != "whitespace")
-        return any(it == ("name", "tools") and before != ("operator", ".") for before, it in itertools.pairwise(tokens))
-    return False
+def _prompt(tokenizer: Tokenizer, messages: list[Message], use: ToolUse | None, context: int | None) -> list[int]:
+    if not (use and use.forced_start):
+        return prompt_ids(tokenizer, messages, context, tools=use.tools if use else None).tolist()
+    if messages[-1].role == "assistant":
+        raise UserError("tool_choice demands a call, so the assistant's last message cannot go on. Leave one out.")
+    form = chat_format(tokenizer)
+    return form.encode(form.text(messages, use.tools, True, datetime.now()) + use.syntax.lead + use.forced_start)
 
 
 def _alternatives(body: dict[str, Any]) -> int | None:
@@ -69,7 +71,20 @@ def _alternatives(body: dict[str, Any]) -> int | None:
     return (count or 0) if wanted else None
 
 
+def with_calls(choice: dict[str, Any], reader: CallReader) -> dict[str, Any]:
+    """A piece of a choice, less the text of any calls. Those come with its last piece."""
+    content = reader.push(choice["text"])
+    if not choice["finish_reason"]:
+        return choice | {"text": content}
+    rest, calls = reader.finish()
+    finish = "tool_calls" if calls and choice["finish_reason"] == "stop" else choice["finish_reason"]
+    return choice | {"text": content + rest, "tool_calls": calls, "finish_reason": finish}
+
+
 def as_chat(choice: dict[str, Any], key: str, with_role: bool = True) -> dict[str, Any]:
-    """A completion's choice, with its text as a "message" or, in a stream, as a "delta"."""
-    message = ({"role": "assistant"} if with_role else {}) | {"content": choice["text"]}
-    return {name: it for name, it in choice.items() if name != "text"} | {key: message}
+    """A completion's choice, with its text and calls as a "message" or, in a stream, as a "delta"."""
+    message: dict[str, Any] = ({"role": "assistant"} if with_role else {}) | {"content": choice["text"]}
+    if calls := choice.get("tool_calls"):
+        message["content"] = choice["text"] or None
+        message["tool_calls"] = [{"index": n} | call for n, call in enumerate(calls)] if key == "delta" else calls
+    return {name: it for name, it in choice.items() if name not in ("text", "tool_calls")} | {key: message}

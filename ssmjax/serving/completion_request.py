@@ -1,5 +1,6 @@
 """The body of a request to `/v1/completions`, checked and turned into rows."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -14,6 +15,7 @@ from ssmjax.inference.decoding import MOST_ALTERNATIVES
 from ssmjax.inference.sampling import REPLY_TOKENS, Row, Sampling, sampling_for
 from ssmjax.serving.completion_fields import supported_fields
 from ssmjax.serving.logprobs import Logprobs
+from ssmjax.serving.tool_calls import CallReader
 from ssmjax.settings.validation import Count, Natural, Pace, build
 
 MOST_TOKENS = 8192  # of a prompt, and of a completion
@@ -40,12 +42,18 @@ class CompletionRequest:
     echoes: list[str]  # what comes before each row's text
     logprobs: list[Logprobs]  # for each row, if they were asked for
     is_chat: bool
+    call_readers: Sequence[CallReader] = ()  # for each row, if it may call tools
 
     @classmethod
     def parse(
-        cls, body: dict[str, Any], tokenizer: Tokenizer, context: int | None = None, is_chat: bool = False
+        cls,
+        body: dict[str, Any],
+        tokenizer: Tokenizer,
+        context: int | None = None,
+        is_chat: bool = False,
+        continues: bool = False,
     ) -> "CompletionRequest":
-        """`context` is the most tokens that the model reads."""
+        """`context` is the most tokens that the model reads. `is_chat` and `continues` are as for a `Row`."""
         with_start = body.get("add_special_tokens") is not False
         given = supported_fields(body | {"add_special_tokens": None} if tokenizer.prompt_start else body, tokenizer)
         if isinstance(given.get("stream_options"), dict):
@@ -79,7 +87,10 @@ class CompletionRequest:
         encoded = [ids for ids in whole for _ in range(delivery.n)]
         sampling = sampling.within(context, len(encoded[0])) if is_chat else sampling
         randoms = np.random.default_rng(sampling.seed).spawn(len(encoded))
-        rows = [Row(tokenizer, ids, sampling, random, is_chat) for ids, random in zip(encoded, randoms, strict=True)]
+        rows = [
+            Row(tokenizer, ids, sampling, random, is_chat, continues)
+            for ids, random in zip(encoded, randoms, strict=True)
+        ]
         texts = [it if isinstance(it, str) else tokenizer.decode(it) for it in prompts for _ in range(delivery.n)]
         logprobs = []
         if delivery.logprobs is not None:

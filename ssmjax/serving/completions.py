@@ -14,9 +14,10 @@ from starlette.requests import Request
 from starlette.responses import Response, StreamingResponse
 from starlette.routing import Route
 
-from ssmjax.data.chat import NO_FORMAT, TooLong
+from ssmjax.data.chat import TooLong
+from ssmjax.data.chat_format import NO_FORMAT
 from ssmjax.inference.sampling import model_defaults
-from ssmjax.serving.chat_completions import as_chat, parse_chat
+from ssmjax.serving.chat_completions import as_chat, parse_chat, with_calls
 from ssmjax.serving.completion_request import MOST_TOKENS, CompletionRequest
 from ssmjax.serving.engine import Busy, Engine, Job, Piece
 from ssmjax.web.guard import Refusal, json_response, read_json
@@ -125,8 +126,11 @@ class _Reply:
                     raise Refusal(503, f"The completion was cut short: {piece}.")
                 text, echoes[index] = echoes[index] + piece.text, ""
                 open_rows -= piece.finish is not None
-                if text or piece.finish:
-                    yield {"index": index, "text": text, "logprobs": None, "finish_reason": piece.finish}, piece
+                choice = {"index": index, "text": text, "logprobs": None, "finish_reason": piece.finish}
+                if self._asked.call_readers:
+                    choice = with_calls(choice, self._asked.call_readers[index])
+                if choice["text"] or piece.finish:
+                    yield choice, piece
         finally:
             self._watcher.cancel()
 

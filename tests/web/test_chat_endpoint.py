@@ -1,5 +1,6 @@
 """`/v1/chat/completions`, as the real OpenAI client and the page see it."""
 
+import json
 import re
 
 import numpy as np
@@ -42,6 +43,15 @@ def test_whole_and_streamed_replies(chat):
     assert replies == [("assistant", "dog d", "length")] * 2 and chunks[-1].usage.completion_tokens == 10
 
 
+def test_a_last_message_of_the_assistant_is_continued(chat):
+    options = {"model": "talker", "messages": [*CAT, {"role": "assistant", "content": "cat"}], "temperature": 0}
+    assert chat.create(**options).choices[0].message.content == " cat"
+    flags = {"continue_final_message": True, "add_generation_prompt": False}
+    assert (
+        "".join(it.choices[0].delta.content for it in chat.create(**options, stream=True, extra_body=flags)) == " cat"
+    )
+
+
 def test_conversations_in_turn_each_keep_their_state(chat, monkeypatch):
     read, original, talks = [], sampling.prefill, {"cat": [], "dog": []}
     monkeypatch.setattr(sampling, "prefill", lambda *given: read.append(len(given[2][0])) or original(*given))
@@ -57,13 +67,15 @@ def test_conversations_in_turn_each_keep_their_state(chat, monkeypatch):
     ("options", "message"),
     [
         ({"messages": []}, "must be a list"),
-        ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "must be like"),
+        ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "only text can be read"),
         ({"messages": [{"role": "user", "content": "a" * 9000}]}, "8,192 tokens in a prompt"),
         ({"max_tokens": -2}, "max_tokens"),
         ({"n": 33}, "32 choices"),
         ({"tools": TOOLS, "tool_choice": "required"}, "tool_choice demands a call"),
         ({"tools": TOOLS, "tool_choice": TOOLS[0]}, "tool_choice demands a call"),
         ({"function_call": {"name": "count"}}, "function_call demands a call"),
+        ({"extra_body": {"continue_final_message": True}}, "continue_final_message asks"),
+        ({"extra_body": {"add_generation_prompt": False}}, "add_generation_prompt asks"),
         ({"logprobs": 3}, "true or false"),
         ({"top_logprobs": 3}, "needs logprobs"),
         ({"logprobs": True, "top_logprobs": 21}, "from 0 to 20"),
@@ -110,13 +122,13 @@ def test_a_reply_ends_with_the_context_or_at_the_server_s_limit():
         parse_chat({"messages": CAT}, tokenizer, 9)
 
 
-def test_tools_are_refused_only_if_the_template_would_show_them():
+def test_tools_reach_a_template_that_shows_them():
     tokenizer, body = with_chat_format(named_tokenizer("byte")), {"messages": CAT, "tools": TOOLS}
     tokenizer.chat_template = ChatTemplate("{# tools #}No tools{{ ' or tools' }}{{ messages[0].tools }}")
     assert tokenizer.decode(parse_chat(body, tokenizer, None).rows[0].window) == "No tools or tools"
     tokenizer.chat_template = ChatTemplate("{%- if tools %}{{ tools | tojson }}{% endif %}Go")
-    with pytest.raises(ssmjax.UserError, match="does not support tools"):
-        parse_chat(body, tokenizer, None)
+    assert tokenizer.decode(parse_chat(body, tokenizer, None).rows[0].window) == json.dumps(TOOLS) + "Go"
+    assert tokenizer.decode(parse_chat(body | {"tool_choice": "none"}, tokenizer, None).rows[0].window) == "Go"
 
 
 def test_logprobs_are_the_model_s_own_whole_or_streamed(chat, chat_run):

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from ssmjax.convert.gguf.architectures import architecture
-from ssmjax.convert.gguf.tokens import describe_tokens
 from ssmjax.convert.gguf.chat import for_chat
+from ssmjax.convert.gguf.tokens import describe_tokens
 from ssmjax.data.tokenizers import Tokenizer
 from ssmjax.data.tokenizers.subword import SubwordTokenizer
 from ssmjax.errors import UserError
@@ -28,7 +28,9 @@ def write(trained: TrainedModel, file: Path, reporter: Reporter) -> None:
     writer.add_file_type(gguf.LlamaFileType.ALL_F32)
     for key, value in entries.items():
         is_unsigned = type(value) is int and not key.startswith("general.sampling.")
-        writer.add_key_value(key, value, gguf.GGUFValueType.UINT32 if is_unsigned else gguf.GGUFValueType.get_type(value))
+        writer.add_key_value(
+            key, value, gguf.GGUFValueType.UINT32 if is_unsigned else gguf.GGUFValueType.get_type(value)
+        )
     architectures = {name: member for member, name in gguf.MODEL_ARCH_NAMES.items()}
     names = gguf.get_tensor_name_map(architectures[found.name], found.sizes["block_count"])
     for theirs, tensor in found.tensors.items():
