@@ -8,6 +8,7 @@ from ssmjax.data.tokenizers import named_tokenizer
 from ssmjax.inference.decoding import Filter, Penalties, choose
 from ssmjax.inference.sampling import Continuation, Decoder, Row, Sampling, complete
 from ssmjax.models.gpt import GPT
+from tests.convert.support import sentence_pieces
 from tests.data_layer.test_tokenizers import llama_like
 from tests.support import random_params
 
@@ -122,3 +123,25 @@ def test_no_part_of_a_prompt_is_repeated_and_a_leading_space_is_kept(prompt):
     assert (
         Continuation(tokenizer, tokenizer.encode(prompt), Sampling(max_tokens=len(following))).push(following) == " a"
     )
+
+
+@pytest.mark.parametrize("tokenizer", [sentence_pieces(), named_tokenizer("byte")], ids=["byte tokens", "bytes"])
+def test_only_a_cut_character_is_lost_and_whole_ones_are_shown_at_once(tokenizer):
+    text = "雨の日 🦆é שלום"
+    ids = tokenizer.encode(text)[-len(text.encode()) + (tokenizer.name == "pieces") :]
+    ends = {
+        len(tokenizer.encode(text[:n])) - len(tokenizer.encode(text)) + len(ids): n for n in range(1, len(text) + 1)
+    }
+    for length in range(1, len(ids) + 1):
+        expected = text[: max((n for end, n in ends.items() if end <= length), default=0)]
+        assert Continuation(tokenizer, ids[:0], Sampling(max_tokens=length)).push(ids) == expected
+        unfinished = Continuation(tokenizer, ids[:0], Sampling())
+        assert "".join(unfinished.push(token) for token in ids[:length, None]) == expected
+
+
+def test_an_invalid_byte_spares_its_neighbours():
+    tokenizer = sentence_pieces()
+    rain = tokenizer.encode("雨")[1:]
+    ids = np.concatenate([rain, rain[:2], rain, rain[1:2], rain])
+    row = Continuation(tokenizer, ids[:0], Sampling(max_tokens=len(ids)))
+    assert tokenizer.decode(ids) == "".join(row.push(token) for token in ids[:, None]) == "雨\ufffd雨\ufffd雨"
