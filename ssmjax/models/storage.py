@@ -44,20 +44,15 @@ def in_bf16(model: LanguageModel, params: Params) -> Params:
 
 def for_model(model: LanguageModel, params: Params) -> Params:
     """Stored weights as the model computes with them. One that does its own arithmetic gets float32 arrays."""
-    if not _takes(model):
+    if not model.takes_stored_weights:
         return plain(attached(params))
     # A product with a bf16 weight would round its input too.
-    weights = arrays.flatten(attached(params if model.precision == "bf16" else plain(params)))
-    return arrays.unflatten({name: plain(it) if ".mixer." in name else it for name, it in weights.items()})
-
-
-def _takes(model: LanguageModel) -> bool:
-    return hasattr(model, "design")
+    return attached(params if model.precision == "bf16" else plain(params))
 
 
 def cast_for_decoding(model: LanguageModel, params: Params) -> Params:
     """On the device. Reading weights is most of a token's time, so those that every product would round are in bf16."""
-    if not (_takes(model) and model.precision == "bf16" and has_native_bf16()):
+    if not (model.takes_stored_weights and model.precision == "bf16" and has_native_bf16()):
         return jax.device_put(params)
     weights, matrices = arrays.flatten(params), large_matrices(model)
     # Looking a token up rounds nothing, and a Flax module does its own arithmetic.

@@ -27,9 +27,6 @@ class Stored(ABC):
     def rows(self, indices: Array) -> Array: ...
 
     @abstractmethod
-    def columns(self, start: int, stop: int) -> "Stored": ...
-
-    @abstractmethod
     def plain(self) -> Array: ...
 
     @property
@@ -56,9 +53,6 @@ class LowRank(Stored):
     def rows(self, indices: Array) -> Array:
         return table_rows(self.weight, indices) + product(table_rows(self.left, indices), self.right)
 
-    def columns(self, start: int, stop: int) -> "LowRank":
-        return LowRank(self.weight[:, start:stop], self.left, self.right[:, start:stop])
-
     def plain(self) -> Array:
         return plain(self.weight) + jnp.dot(self.left, self.right, precision="highest")
 
@@ -74,10 +68,6 @@ def plain(weights: Any) -> Any:
     if isinstance(weights, Stored):
         return weights.plain()
     return weights.astype(jnp.float32) if getattr(weights, "dtype", None) == jnp.bfloat16 else weights
-
-
-def columns(weight: Weight, start: int, stop: int) -> Weight:
-    return weight.columns(start, stop) if isinstance(weight, Stored) else weight[:, start:stop]
 
 
 def table_rows(table: Weight, indices: Array) -> Array:

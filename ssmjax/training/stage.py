@@ -260,5 +260,8 @@ class Stage:
         return own.params, {_name(path): leaf for path, leaf in rest if leaf.size}
 
 
+build_stage = Stage
+
+
 def _name(path: Any) -> str:
     return jax.tree_util.keystr(path, simple=True, separator=".")
