@@ -1,6 +1,6 @@
 """Every setting of a run, as frozen dataclasses. `docs/settings.md` describes each one.
 
-Runs store these resolved, so a field added later needs a default that keeps the older behaviour.
+Runs store these resolved, so a new field whose default changes behaviour needs a row in `runs/upgrading.py`.
 """
 
 import dataclasses
