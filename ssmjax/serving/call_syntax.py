@@ -52,7 +52,7 @@ class CallSyntax:
         """The calls that start at `position`, and where they end. Raises ValueError unless all are whole and known."""
         call, position = self._call(text, _after(self.opening, text, position), names)
         calls = [call]
-        # Where a separator closes one call and opens the next, each is read alone, so a later fault spares it.
+        # A closing marker ends the group even where a separator begins with it, so a later fault spares this call.
         while not (self.closing.strip() and _pattern(self.closing).match(text, position)):
             if self.separator is None or not text[position:].strip():
                 break
@@ -129,7 +129,7 @@ def _locate(text: str) -> tuple[int, int, tuple[str, str] | None, str]:
             call, call_end = _object_at(text, start)
             keys, values = list(call), list(call.values())
             return start, call_end, (keys[values.index(_NAME)], keys[values.index(_ARGUMENTS)]), ""
-    if arguments != _ARGUMENTS or name > brace:
+    if arguments != _ARGUMENTS or name > brace or text.count(_NAME, name, end) > 1:
         raise ValueError("an unknown layout")
     return name, end, None, text[name + len(_NAME) : brace]
 

@@ -7,6 +7,9 @@ from contextlib import contextmanager, suppress
 
 import httpx
 
+# Random weights may write half a character, which the server answers with an error.
+ONE_LETTER = {"max_tokens": 1, "logit_bias": [["a", 1000]]}
+
 
 @contextmanager
 def llama_server(file):
@@ -46,5 +49,5 @@ def chat_ids(client, **request):
     """The ids that the server reads for a chat request."""
     text = post(client, "/apply-template", **request)["prompt"]
     ids = post(client, "/tokenize", content=text, add_special=True, parse_special=True)["tokens"]
-    assert post(client, "/v1/chat/completions", max_tokens=1, **request)["usage"]["prompt_tokens"] == len(ids)
+    assert post(client, "/v1/chat/completions", **request, **ONE_LETTER)["usage"]["prompt_tokens"] == len(ids)
     return ids

@@ -10,7 +10,7 @@ from ssmjax.data.chat import prompt_ids, read_messages, with_chat_format
 from ssmjax.data.tokenizers.extending import with_tokens
 from ssmjax.data.tokenizers.subword import SubwordTokenizer
 from ssmjax.data.tokenizers.template import ChatTemplate
-from tests.convert.llama_server import chat_ids, llama_server, post
+from tests.convert.llama_server import ONE_LETTER, chat_ids, llama_server, post
 from tests.convert.support import SMALL_LLAMA, export, make_run, sentence_pieces
 
 MODEL = SMALL_LLAMA | {"context": 512}
@@ -71,7 +71,7 @@ def test_llama_cpp_takes_the_model_s_sampling_defaults(tmp_path):
     tokenizer = chatml("")
     tokenizer.generation = {"do_sample": True, "temperature": 0.3, "top_p": 0.9, "repetition_penalty": 2}
     with llama_server(export(make_run(tmp_path / "run", MODEL, tokenizer), "gguf")) as client:
-        used = post(client, "/completion", prompt="the", n_predict=1)["generation_settings"]
+        used = post(client, "/completion", prompt="the", **ONE_LETTER)["generation_settings"]
     expected = {"temperature": 0.3, "top_k": 50, "top_p": 0.9, "min_p": 0, "repeat_penalty": 2, "repeat_last_n": 512}
     assert {name: used[name] for name in expected} == pytest.approx(expected)
 

@@ -44,11 +44,12 @@ def test_whole_and_streamed_replies(chat):
 
 
 def test_a_last_message_of_the_assistant_is_continued(chat):
-    options = {"model": "talker", "messages": [*CAT, {"role": "assistant", "content": "cat"}], "temperature": 0}
-    assert chat.create(**options).choices[0].message.content == " cat"
+    messages = [{"role": "user", "content": "say mat"}, {"role": "assistant", "content": "mat"}]
+    options = {"model": "talker", "messages": messages, "temperature": 0}
+    assert chat.create(**options).choices[0].message.content == " mat"
     flags = {"continue_final_message": True, "add_generation_prompt": False}
     assert (
-        "".join(it.choices[0].delta.content for it in chat.create(**options, stream=True, extra_body=flags)) == " cat"
+        "".join(it.choices[0].delta.content for it in chat.create(**options, stream=True, extra_body=flags)) == " mat"
     )
 
 

@@ -174,7 +174,7 @@ def test_special_tokens_cannot_be_added_or_skipped_where_that_would_matter():
 
 def test_a_short_request_is_answered_before_long_prompts_that_came_first(client, trained, monkeypatch):
     submitted, both, finished_before = [], threading.Event(), []
-    submit, read, advance = engines.Engine.submit, engines.Decoder.read, engines.Decoder.advance
+    submit, read, advance = engines.Engine.submit, engines.Decoder.prefill, engines.Decoder.advance
 
     def note(self, jobs):
         submit(self, jobs)
@@ -195,7 +195,7 @@ def test_a_short_request_is_answered_before_long_prompts_that_came_first(client,
     prompts, options = [story(8192, seed) for seed in range(2)], {"max_tokens": 8, "temperature": 0}
     expected = [trained.sample(prompt, **options) for prompt in [*prompts, "a"]]
     monkeypatch.setattr(engines.Engine, "submit", note)
-    monkeypatch.setattr(engines.Decoder, "read", read_slowly)
+    monkeypatch.setattr(engines.Decoder, "prefill", read_slowly)
     monkeypatch.setattr(engines.Decoder, "advance", watch)
     with ThreadPoolExecutor(1) as other:
         long = other.submit(client.completions.create, model="story", prompt=prompts, **options)

@@ -54,7 +54,7 @@ def run(tmp_path_factory):
     tokenizer.other_endings = (tokenizer.vocabulary_size - 1,)
     tokenizer.chat_template = ChatTemplate(TEMPLATE, {"eos_token": "<|im_end|>"})
     model = {"name": "stack", "depth": 2, "width": 32, "heads": 2, "context": 512, "mlp_width": 64}
-    settings = {"steps": 150, "optimizer.learning_rate": 0.01, "precision": "fp32", "batch_size": 4, "seq_len": 192}
+    settings = {"steps": 150, "optimizer.learning_rate": 0.01, "precision": "fp32", "batch_size": 4}
     settings["data.validation_fraction"] = 0
     base = make_run(folder / "base", model, tokenizer)
     return ssmjax.train("chat", data=folder / "chats.jsonl", out=folder / "jars", init_from=base, settings=settings).run
