@@ -6,7 +6,7 @@ import string
 from dataclasses import dataclass
 from typing import Any
 
-from ssmjax.data.chat_format import THINK_TAGS, ChatFormat
+from ssmjax.data.chat_format import ChatFormat
 from ssmjax.errors import UserError
 from ssmjax.formats.conversations import ToolCall, offered_tools
 from ssmjax.serving.call_syntax import CallSyntax, call_syntax
@@ -108,9 +108,9 @@ class CallReader:
 
     def _may_call_after(self, before: str) -> bool:
         """A call within a thought is only being considered, and unmarked JSON within prose is an example."""
-        is_thinking = before.rfind(THINK_TAGS[0]) > before.rfind(THINK_TAGS[1])
+        is_thinking = before.rfind("<think>") > before.rfind("</think>")
         is_marked = bool(self._use.syntax.opening.strip())
-        return not is_thinking and (is_marked or not before.rpartition(THINK_TAGS[1])[2].strip())
+        return not is_thinking and (is_marked or not before.rpartition("</think>")[2].strip())
 
 
 def _in_openai_form(call: ToolCall) -> dict[str, Any]:
