@@ -24,13 +24,15 @@ from ssmjax.settings.schema import DataSettings, Settings
 def import_nx(
     *,
     manifold: str | Path,
-    base: str | Path,
+    base: str | Path | None = None,
     latent: str | Path | None = None,
     adapter: str | Path | None = None,
     out: str | Path,
     tokenizer: str | None = None,
 ) -> Path:
     """Make a run of the notebook's checkpoint files. The sizes come from their tensors."""
+    if latent is not None and base is None:
+        raise UserError("The latent part reads the base's states. Give that file too, with --base.")
     if adapter is not None and latent is None:
         raise UserError("An adapter works on the latent part's prediction. Give that file too, with --latent.")
     files = {"manifold": manifold, "base": base, "latent": latent, "adapter": adapter}
@@ -41,7 +43,7 @@ def import_nx(
     if chosen.vocabulary_size > size:
         raise UserError(f"The tokenizer {name} has {chosen.vocabulary_size} tokens, but {manifold} only {size}.")
     settings = Settings({"name": "dlm", **found.sizes}, data=DataSettings(tokenizer=name), precision="fp32")
-    model = claimed_model(settings.model, base)
+    model = claimed_model(settings.model, base or manifold)
     trained = TrainedModel(model, found.params, chosen, settings, Progress(part_steps=found.steps))
     return _save(trained, out, filter(None, files.values()))
 
@@ -87,8 +89,13 @@ def import_safetensors(
 def import_hf(
     source: str | Path, *, out: str | Path, tokenizer: str | None = None, reporter: Reporter | None = None
 ) -> Path:
-    """Make a run of a GPT-2, Llama, Mistral or Mamba-2: a folder that transformers saved, or a name on the hub."""
-    return _save(hf.read(source, _prepare(out, tokenizer), reporter or Reporter()), out, [source])
+    """Make a run of a GPT-2, Llama, Mistral or Mamba-2: a folder that transformers saved, or a name on the hub.
+
+    A LoRA adapter that PEFT saved is merged into its base.
+    """
+    given = _prepare(out, tokenizer)
+    sources = hf.locate(source, with_tokenizer=given is None)
+    return _save(hf.read(sources, given, reporter or Reporter()), out, [it.name for it in sources if it.is_local])
 
 
 def import_flat(

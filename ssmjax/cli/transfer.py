@@ -20,8 +20,8 @@ NewRun = Annotated[str, Option("--out", metavar="RUN", help="The new run folder.
 @importers.command("nx")
 def import_nx(
     manifold: Annotated[str, Option(metavar="FILE", help="Phase 1.")],
-    base: Annotated[str, Option(metavar="FILE", help="Phase 2.")],
     out: NewRun,
+    base: Annotated[str | None, Option(metavar="FILE", help="Phase 2.")] = None,
     latent: Annotated[str | None, Option(metavar="FILE", help="Phase 3.")] = None,
     adapter: Annotated[str | None, Option(metavar="FILE", help="Phase 4.")] = None,
     tokenizer: options.Tokenizer = None,
@@ -51,7 +51,7 @@ def import_hf(
     out: NewRun,
     tokenizer: options.Tokenizer = None,
 ) -> None:
-    """Read a GPT-2, Llama, Mistral or Mamba-2 of Hugging Face's transformers."""
+    """Read a GPT-2, Llama, Mistral or Mamba-2 of Hugging Face's transformers, or a LoRA adapter for one."""
     _print_import(reported(ssmjax.import_hf, source, out=out, tokenizer=tokenizer))
 
 

@@ -12,7 +12,7 @@ from ssmjax.runs.folder import RunFolder
 from ssmjax.runs.manifest import IMPORTED
 
 _SAFETENSORS = ("*.safetensors", "*.safetensors.index.json")
-_SIGNS = (exported.SIDECAR, *_SAFETENSORS, "pytorch_model*.bin")
+_SIGNS = (exported.SIDECAR, *_SAFETENSORS, "pytorch_model*.bin", hf.ADAPTER_CONFIG)
 
 
 def is_export(folder: RunFolder) -> bool:
@@ -26,7 +26,7 @@ def _holds(path: Path, patterns: tuple[str, ...]) -> bool:
 
 def open_export(folder: Path, reporter: Reporter) -> TrainedModel:
     if _is_hf(folder):
-        return hf.read(folder, None, reporter)
+        return hf.read(hf.locate(folder, with_tokenizer=True), None, reporter)
     return exported.read(folder / WEIGHTS, folder / exported.SIDECAR)
 
 
@@ -42,7 +42,7 @@ def _is_hf(folder: Path) -> bool:
     """Whether it is an hf export rather than a safetensors one. Anything else is refused."""
     if (folder / exported.SIDECAR).is_file():
         return False
-    if (folder / hf.CONFIG).is_file():
+    if (folder / hf.CONFIG).is_file() or (folder / hf.ADAPTER_CONFIG).is_file():
         return True
     if not _holds(folder, (exported.SIDECAR, *_SAFETENSORS)):
         find_weights(folder)  # which refuses a pickle

@@ -13,33 +13,33 @@ from ssmjax.errors import UserError
 from ssmjax.formats.tensors import Tensors
 from ssmjax.models.gpt import GPT
 
-# Our name, PyTorch's and GPT-2's, in the order of a flat file. The rows of _BLOCK repeat for each block.
+# Our name and PyTorch's, in the order of a flat file. The rows of _BLOCK repeat for each block.
 _FIRST = (
-    ("embedding.tokens", "token_emb.weight", "wte.weight"),
-    ("embedding.positions", "pos_emb.weight", "wpe.weight"),
+    ("embedding.tokens", "token_emb.weight"),
+    ("embedding.positions", "pos_emb.weight"),
 )
-_BLOCK_PREFIXES = ("block_{}.", "blocks.layers.{}.", "h.{}.")
+_BLOCK_PREFIXES = ("block_{}.", "blocks.layers.{}.")
 _BLOCK = (
-    ("attention_norm.gain", "norm1.weight", "ln_1.weight"),
-    ("attention_norm.bias", "norm1.bias", "ln_1.bias"),
-    ("qkv.weight", "self_attn.in_proj_weight", "attn.c_attn.weight"),
-    ("qkv.bias", "self_attn.in_proj_bias", "attn.c_attn.bias"),
-    ("attention_output.weight", "self_attn.out_proj.weight", "attn.c_proj.weight"),
-    ("attention_output.bias", "self_attn.out_proj.bias", "attn.c_proj.bias"),
-    ("mlp_norm.gain", "norm2.weight", "ln_2.weight"),
-    ("mlp_norm.bias", "norm2.bias", "ln_2.bias"),
-    ("up.weight", "linear1.weight", "mlp.c_fc.weight"),
-    ("up.bias", "linear1.bias", "mlp.c_fc.bias"),
-    ("down.weight", "linear2.weight", "mlp.c_proj.weight"),
-    ("down.bias", "linear2.bias", "mlp.c_proj.bias"),
+    ("attention_norm.gain", "norm1.weight"),
+    ("attention_norm.bias", "norm1.bias"),
+    ("qkv.weight", "self_attn.in_proj_weight"),
+    ("qkv.bias", "self_attn.in_proj_bias"),
+    ("attention_output.weight", "self_attn.out_proj.weight"),
+    ("attention_output.bias", "self_attn.out_proj.bias"),
+    ("mlp_norm.gain", "norm2.weight"),
+    ("mlp_norm.bias", "norm2.bias"),
+    ("up.weight", "linear1.weight"),
+    ("up.bias", "linear1.bias"),
+    ("down.weight", "linear2.weight"),
+    ("down.bias", "linear2.bias"),
 )
 _LAST = (
-    ("head.norm.gain", "ln_f.weight", "ln_f.weight"),
-    ("head.norm.bias", "ln_f.bias", "ln_f.bias"),
-    ("head.weight", "head.weight", "lm_head.weight"),
-    ("head.bias", "head.bias", "lm_head.bias"),
+    ("head.norm.gain", "ln_f.weight"),
+    ("head.norm.bias", "ln_f.bias"),
+    ("head.weight", "head.weight"),
+    ("head.bias", "head.bias"),
 )
-_WRAPPERS = re.compile(r"^((module|_orig_mod|model|transformer)\.)+")
+_WRAPPERS = re.compile(r"^((module|_orig_mod|model|transformer|backbone)\.)+")
 _MASK = re.compile(r"(.+\.)?(attn\.(masked_)?bias|\w*mask)")
 
 
@@ -101,18 +101,21 @@ class Naming:
 
 FLAT = Naming(0, transposed=())
 PYTORCH = Naming(1, transposed=(".weight",))
-GPT2 = Naming(2, transposed=("head.weight",))
 
 
 def _stand_in(name: str, shape: tuple[int, ...], weights: Tensors) -> np.ndarray:
     return weights["embedding.tokens"].T if name == "head.weight" else np.zeros(shape, np.float32)
 
 
+def unwrapped_name(name: str) -> str:
+    return _WRAPPERS.sub("", name)
+
+
 def unwrap(tensors: Tensors, file: Path) -> Tensors:
     """Without attention masks, and without the prefixes that wrappers such as torch.compile add."""
     plain: Tensors = {}
     for name in (name for name in tensors if not _MASK.fullmatch(name)):
-        if (short := _WRAPPERS.sub("", name)) in plain:
+        if (short := unwrapped_name(name)) in plain:
             raise UserError(f"{file} holds the tensor {short} under two prefixes. Save one model to a file.")
         plain[short] = tensors[name]
     return plain

@@ -37,6 +37,10 @@ def find_tokenizer(folder: Path, name: str) -> Tokenizer | None:
     return None
 
 
+def has_tokenizer(folder: Path) -> bool:
+    return any((folder / name).is_file() for name in (DESCRIPTION_FILE, DEFINITION_FILE, *OLDER_FILES))
+
+
 def ids_only(size: int, source: object, reporter: Reporter) -> Tokenizer:
     reporter.warn(f"{source} comes with no tokenizer, so its text is token ids (ids:{size}). Import with --tokenizer.")
     return IdTokenizer(size)

@@ -142,6 +142,7 @@ def _data_key(builder: Builder) -> str:
         [settings.field, settings.encoding, settings.token_bits],
         [float(settings.validation_fraction), settings.validation_limit],
         [settings.join_rows, settings.special_tokens, settings.split, settings.separator, settings.strict],
+        *sorted(settings.roles.items()),
     )
 
 

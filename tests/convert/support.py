@@ -60,6 +60,22 @@ def export(run, format="safetensors"):
     return out
 
 
+def publish(folder, model):
+    """A model as another program would save it: its weights, a config.json and a tokenizer.json like Llama 2's."""
+    saved = export(make_run(folder / "run", model, sentence_pieces()), "hf")
+    for name in ("ssmjax_tokenizer.json", "tokenizer_config.json"):
+        (saved / name).unlink()
+    (saved / "tokenizer.json").write_text(sentence_pieces().definition)
+    return saved
+
+
+def write_files(folder, files):
+    """Each holds its text, or else its value as JSON."""
+    for name, content in files.items():
+        (folder / name).parent.mkdir(exist_ok=True)
+        (folder / name).write_text(content if isinstance(content, str) else json.dumps(content))
+
+
 def edit_json(path, **changes):
     path.write_text(json.dumps(json.loads(path.read_text()) | changes))
 

@@ -30,7 +30,7 @@ def files(tmp_path, monkeypatch):
         return Response(found, headers=headers | {"ETag": hashlib.sha256(found.encode()).hexdigest()})
 
     with Server("127.0.0.1", 0) as server:
-        server._start([Route("/owner/model/resolve/{revision}/{name}", resolve)])
+        server._start([Route("/owner/model/resolve/{revision}/{name:path}", resolve)])
         address = server.url + "/{repo_id}/resolve/{revision}/{filename}"
         monkeypatch.setattr(constants, "ENDPOINT", server.url)
         monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", address)

@@ -1,17 +1,17 @@
 """What llama.cpp needs to know of each family, and how its tensors differ from those of transformers."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
 from ssmjax.arrays import Params
-from ssmjax.convert.hf import llama, mamba2
 from ssmjax.convert.hf.families import family_of, misfit
+from ssmjax.convert.hf.layout import write_weights
 from ssmjax.formats.tensors import Tensors
 from ssmjax.models.contract import LanguageModel
-from ssmjax.models.gpt import GPT
-from ssmjax.models.modern import Modern
+from ssmjax.models.mixers.attention import Attention
+from ssmjax.models.stack import Stack
 
 _ENDLESS = 2**20  # the context that llama.cpp's own converter gives a recurrent model
 
@@ -24,36 +24,33 @@ class Architecture:
 
 
 def architecture(model: LanguageModel, params: Params) -> Architecture:
-    family = family_of(model, "gguf")
-    tensors = family.write_weights(model, params)
-    if isinstance(model, GPT):
-        return _gpt2(model, tensors)
-    assert isinstance(model, Modern)
-    return _mamba2(model, tensors) if family is mamba2 else _llama(model, tensors)
+    family, stack = family_of(model, "gguf")
+    if family.model_type not in _ARCHITECTURES:
+        raise misfit("has a sliding window" if family.model_type == "mistral" else f"is a {family.model_type}", "gguf")
+    return _ARCHITECTURES[family.model_type](stack, family.write_config(stack), write_weights(family, stack, params))
 
 
-def _sizes(model: GPT | Modern) -> dict[str, Any]:
+def _sizes(model: Stack) -> dict[str, Any]:
+    design = model.design
     return {
         "block_count": model.depth,
         "context_length": model.context,
         "embedding_length": model.width,
-        "feed_forward_length": model.mlp_width,
+        "feed_forward_length": design.mlp_width,
         "attention.head_count": model.heads,
-        f"attention.layer_norm{'' if isinstance(model, GPT) else '_rms'}_epsilon": float(model.norm_epsilon),
+        f"attention.layer_norm{'' if design.norm_centres else '_rms'}_epsilon": float(design.norm_epsilon),
     }
 
 
-def _gpt2(model: GPT, tensors: Tensors) -> Architecture:
-    if model.activation != "gelu_tanh":
-        raise misfit(f"has the activation {model.activation} in place of gelu_tanh", "gguf")
+def _gpt2(model: Stack, config: dict[str, Any], tensors: Tensors) -> Architecture:
+    if model.design.activation != "gelu_tanh":
+        raise misfit(f"has the activation {model.design.activation} in place of gelu_tanh", "gguf")
     # GPT-2 alone keeps its matrices as [in, out].
     return Architecture("gpt2", _sizes(model), {name: it.T if ".c_" in name else it for name, it in tensors.items()})
 
 
-def _llama(model: Modern, tensors: Tensors) -> Architecture:
-    config, mixer = llama.write_config(model), llama.attention(model)
-    if "sliding_window" in config:
-        raise misfit("has a sliding window", "gguf")
+def _llama(model: Stack, config: dict[str, Any], tensors: Tensors) -> Architecture:
+    mixer = cast(Attention, model.built_mixers()[0])
     size = config["head_dim"]
     for name, tensor in tensors.items():
         if name.endswith(("q_proj.weight", "k_proj.weight")):  # llama.cpp's RoPE pairs neighbouring channels
@@ -65,8 +62,7 @@ def _llama(model: Modern, tensors: Tensors) -> Architecture:
     return Architecture("llama", sizes | {"rope.freq_base": float(mixer.rope_base)}, tensors)
 
 
-def _mamba2(model: Modern, tensors: Tensors) -> Architecture:
-    config = mamba2.write_config(model)
+def _mamba2(model: Stack, config: dict[str, Any], tensors: Tensors) -> Architecture:
     if config["expand"] != 2:
         raise misfit(f"has an inner_expansion of {config['expand']} in place of 2", "gguf")
     inner, state = 2 * model.width, config["state_size"]
@@ -94,3 +90,6 @@ def _mamba2(model: Modern, tensors: Tensors) -> Architecture:
         "ssm.group_count": config["n_groups"],
     }
     return Architecture("mamba2", sizes, tensors)
+
+
+_ARCHITECTURES = {"gpt2": _gpt2, "llama": _llama, "mamba2": _mamba2}  # by model_type

@@ -1,50 +1,85 @@
-"""Models to and from the folders of Hugging Face's transformers. Each family has a converter of its own."""
+"""Models to and from the folders of Hugging Face's transformers."""
 
+import dataclasses
+from collections.abc import Sequence
 from pathlib import Path
 
+from ssmjax.arrays import Params
 from ssmjax.convert import vocabulary
 from ssmjax.convert.checks import imported
-from ssmjax.convert.hf import special_tokens
-from ssmjax.convert.hf.families import CONFIG, family_of, read_model
-from ssmjax.convert.hf.hub import download
-from ssmjax.convert.naming import unwrap
+from ssmjax.convert.hf import generation, layout, special_tokens
+from ssmjax.convert.hf.config import CONFIG, Config
+from ssmjax.convert.hf.families import family_of, read_model
+from ssmjax.convert.hf.family import Family
+from ssmjax.convert.hf.generation import GENERATION_CONFIG
+from ssmjax.convert.hf.peft import ADAPTER_CONFIG, Adapter
+from ssmjax.convert.hf.sources import Source, locate
+from ssmjax.convert.hf.tokenizer_files import UNREADABLE, TokenizerFiles
 from ssmjax.data.tokenizers import Tokenizer
+from ssmjax.data.tokenizers.subword import SubwordTokenizer
 from ssmjax.errors import UserError
 from ssmjax.formats import tensors
 from ssmjax.inference.decoding import state_bytes
 from ssmjax.inference.trained import TrainedModel
+from ssmjax.models.stack import Stack
 from ssmjax.reporting import Reporter
 
-__all__ = ["CONFIG", "read", "write"]
+__all__ = ["ADAPTER_CONFIG", "CONFIG", "locate", "read", "write"]
 
 
 def write(trained: TrainedModel, folder: Path, reporter: Reporter) -> None:
-    model, ids = trained.model, special_tokens.stated(trained.tokenizer)
-    family = family_of(model, "hf")
-    tensors.write_tensors(folder / tensors.WEIGHTS, family.write_weights(model, trained.params))
+    family, model = family_of(trained.model, "hf")
+    ids = special_tokens.stated(trained.tokenizer)
+    tensors.write_tensors(folder / tensors.WEIGHTS, layout.write_weights(family, model, trained.params))
     vocabulary.save_for_transformers(trained.tokenizer, model.context_limit(), folder)
     tensors.write_json(folder / CONFIG, family.write_config(model) | ids)
+    if trained.tokenizer.generation:
+        tensors.write_json(folder / GENERATION_CONFIG, {**trained.tokenizer.generation, **ids})
 
 
-def read(source: str | Path, tokenizer: Tokenizer | None, reporter: Reporter) -> TrainedModel:
-    """`source` is a folder, or a name on the hub."""
-    folder = Path(source).expanduser()
-    name = str(folder.absolute() if folder.exists() else source)  # a local folder must not pass for a hub name
-    if not folder.exists():
-        folder = download(str(source), with_tokenizer=tokenizer is None)
-    elif (folder / CONFIG).is_file():
-        read_model(folder / CONFIG)  # first, as mending the weights of a model that is refused would be in vain
-    file = tensors.find_weights(folder)
-    if file.suffix == ".json" and not file.name.endswith(".index.json"):
-        raise UserError(f"{file} holds no weights. Give its folder, {file.parent}.")
-    family, model = read_model(file.with_name(CONFIG))
-    model, params = family.read_weights(model, unwrap(tensors.read_tensors(file), file), file)
-    tokenizer = tokenizer or vocabulary.find_tokenizer(file.parent, name)
-    tokenizer = tokenizer or vocabulary.ids_only(model.vocabulary_size, source, reporter)
+def read(sources: Sequence[Source], tokenizer: Tokenizer | None, reporter: Reporter) -> TrainedModel:
+    """`sources` are what `locate` found. An adapter's own tokenizer and sampling settings beat those of its base."""
+    top, base = sources[0], sources[-1]
+    assert base.weights
+    family, model = read_model(base.folder / CONFIG)
+    sampled_by = top.folder if (top.folder / GENERATION_CONFIG).is_file() else base.folder
+    sampling = generation.read(sampled_by)
+    model, params = _read_weights(family, model, base.weights, top.adapter)
+    if top.adapter:
+        reporter.note(f"The adapter in {top.given} is merged into the weights.")
+
+    owner = next((it for it in sources if vocabulary.has_tokenizer(it.folder)), base)
+    files = TokenizerFiles.read(owner.folder, family)
+    tokenizer = tokenizer or _read_tokenizer(owner, files, model.vocabulary_size, reporter)
+    configs = [Config.read(base.folder / CONFIG), Config.read(sampled_by / GENERATION_CONFIG)]
+    special_tokens.adopt(tokenizer, files, configs, family, reporter)
+    tokenizer.generation = sampling
+
     if (size := state_bytes(model)) > 2 * 10**9:
         reporter.warn(
-            f"With its context of {model.context_limit() or 0:,} tokens, each text that {source} continues takes "
-            f"{size / 1e9:.1f} GB. For less, lower max_position_embeddings in a copy of {file.parent}, and import that."
+            f"With its context of {model.context_limit() or 0:,} tokens, each text that {top.given} continues takes "
+            f"{size / 1e9:.1f} GB. For less, lower max_position_embeddings in a copy of {base.folder}, and import that."
         )
-    special_tokens.adopt(tokenizer, file.parent)
-    return imported(family.MODEL, model, params, tokenizer, f"`ssmjax import hf {source} --out RUN --tokenizer`")
+    return imported(family.model, model, params, tokenizer, f"`ssmjax import hf {top.given} --out RUN --tokenizer`")
+
+
+def _read_weights(family: Family, model: Stack, file: Path, adapter: Adapter | None) -> tuple[Stack, Params]:
+    found, table = layout.plain_tensors(family, file), family.places["embedding.tokens"]
+    if adapter:
+        before = found.get(table)
+        adapter.merge_into(found, family, layout.is_tied(model))
+        if before is not None and found[table].shape != before.shape:  # the adapter brings tokens of its own
+            model = dataclasses.replace(model, vocabulary_size=len(found[table]))
+    return layout.read_weights(family, model, found, file)
+
+
+def _read_tokenizer(source: Source, files: TokenizerFiles, rows: int, reporter: Reporter) -> Tokenizer:
+    tokenizer = vocabulary.find_tokenizer(source.folder, source.name)
+    if isinstance(tokenizer, SubwordTokenizer) and not tokenizer.is_stored:
+        return files.completed(tokenizer, rows, reporter)
+    if not tokenizer and (unreadable := [name for name in UNREADABLE if (source.folder / name).is_file()]):
+        raise UserError(
+            f"{source.given} has its tokenizer only as {unreadable[0]}, which ssmjax cannot read. Give --tokenizer the "
+            f"tokenizer.json that AutoTokenizer's save_pretrained writes for it, or ids:{rows} to do without text."
+        )
+    return tokenizer or vocabulary.ids_only(rows, source.given, reporter)

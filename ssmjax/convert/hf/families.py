@@ -1,68 +1,78 @@
-"""Chooses the converter for a config.json, or for one of our models."""
+"""Chooses the family of a config.json, or of one of our models."""
 
 from pathlib import Path
-from typing import Any, Protocol
+from typing import cast
 
-from ssmjax.arrays import Params
 from ssmjax.convert.checks import claimed_model
-from ssmjax.convert.hf import gpt2, llama, mamba2
-from ssmjax.convert.hf.config import Config
+from ssmjax.convert.hf import generation
+from ssmjax.convert.hf.config import CONFIG, Config
+from ssmjax.convert.hf.family import Family
+from ssmjax.convert.hf.gpt2 import GPT2
+from ssmjax.convert.hf.llama import LLAMA, MISTRAL
+from ssmjax.convert.hf.mamba2 import MAMBA2
 from ssmjax.errors import UserError
-from ssmjax.formats.tensors import Tensors, read_config
+from ssmjax.formats.tensors import read_config
 from ssmjax.models.contract import LanguageModel
-from ssmjax.models.gpt import GPT
-from ssmjax.models.modern import Modern
+from ssmjax.models.registry import built_in_name
+from ssmjax.models.stack import Stack
 
-CONFIG = "config.json"
+FAMILIES = {family.model_type: family for family in (GPT2, LLAMA, MISTRAL, MAMBA2)}  # an export takes the first fit
+
+# In any family, these change no logits.
+_HARMLESS = {
+    # Notes of the program that wrote the file.
+    *("_name_or_path", "name_or_path", "transformers_version", "_commit_hash", "_from_model_config"),
+    *("transformers.js_config", "unsloth_version", "unsloth_fixed", "finetuning_task", "task_specific_params"),
+    # How PyTorch runs it, and what it returns.
+    *("dtype", "torch_dtype", "use_bfloat16", "torchscript", "tf_legacy_loss", "use_cache", "gradient_checkpointing"),
+    *("attn_implementation", "_attn_implementation", "_attn_implementation_autoset", "_flash_attn_2_enabled"),
+    *("chunk_size_feed_forward", "return_dict", "output_attentions", "output_hidden_states", "output_past"),
+    # Training from scratch, and classifiers.
+    *("initializer_range", "id2label", "label2id", "num_labels", "_num_labels", "problem_type", "is_decoder"),
+    # These are read with the tokenizer.
+    *("eos_token_id", "sep_token_id", "unk_token_id", "tokenizer_class", *generation.KEYS),
+}
+_REQUIRED = {
+    "is_causal": (True,),
+    "is_encoder_decoder": (False,),
+    "tie_encoder_decoder": (False,),
+    "add_cross_attention": (False,),
+    "pruned_heads": ({},),
+}
 
 
-class Family(Protocol):
-    """What the module of each family defines."""
-
-    MODEL: str  # our model.name
-
-    def read_config(self, config: Config) -> dict[str, Any]:
-        """Our model's settings. A value that the model lacks is refused."""
-
-    def write_config(self, model: Any) -> dict[str, Any]: ...
-
-    def read_weights(self, model: Any, tensors: Tensors, file: Path) -> tuple[LanguageModel, Params]:
-        """Returns the model too, since only the tensors show whether its head is tied."""
-
-    def write_weights(self, model: Any, params: Params) -> Tensors: ...
-
-
-_BY_MODEL_TYPE: dict[str, Family] = {"gpt2": gpt2, "llama": llama, "mistral": llama, "mamba2": mamba2}
-
-
-def read_model(path: Path) -> tuple[Family, LanguageModel]:
+def read_model(path: Path) -> tuple[Family, Stack]:
+    """Every key of the file is honoured, known to be harmless, or refused."""
     if not path.is_file():
         raise UserError(f"{path.parent} has no {CONFIG}. Restore that, or try `ssmjax import safetensors`.")
-    config = Config(read_config(path), path)
-    kind = config.values.get("model_type")
-    if not isinstance(kind, str) or kind not in _BY_MODEL_TYPE:
+    values = read_config(path)
+    kind = values.get("model_type")
+    if not isinstance(kind, str) or kind not in FAMILIES:
         raise UserError(
-            f"{path} has the model_type {kind!r}, which ssmjax lacks. Choose a model of: {', '.join(_BY_MODEL_TYPE)}."
+            f"{path} has the model_type {kind!r}, which ssmjax lacks. Choose a model of: {', '.join(FAMILIES)}."
         )
-    if config.values.get("quantization_config"):
+    if values.get("quantization_config"):
         raise UserError(f"{path} has a quantization_config. Choose a copy of the model in F32, F16 or BF16.")
-    family = _BY_MODEL_TYPE[kind]
-    return family, claimed_model({"name": family.MODEL} | family.read_config(config), path)
+    family = FAMILIES[kind]
+    config = Config({**family.defaults, **values}, path)
+    config.require(_REQUIRED)
+    model = cast(Stack, claimed_model(family.read_settings(config), path))
+    harmless, implied = {*_HARMLESS, *family.harmless}, family.write_config(model)
+    config.require({name: (implied[name],) for name in config.unread(harmless) if name in implied})
+    config.refuse_unread(harmless)
+    return family, model
 
 
-def family_of(model: LanguageModel, format: str) -> Family:
-    if type(model) is not GPT and type(model) is not Modern:
-        raise misfit(f"is of the kind {type(model).__name__}", format)
-    mixers = list(dict.fromkeys(model.block_mixers()))
-    if mixers != ["attention"] and (type(model) is GPT or mixers != ["mamba2"]):
-        raise misfit(f"is a {'GPT' if type(model) is GPT else 'stack'} of {' and '.join(mixers)}", format)
-    if (has_mlp := model.has_mlp(mixers[0])) != (mixers == ["attention"]):
-        raise misfit(f"has {mixers[0]} {'with' if has_mlp else 'without'} an MLP", format)
-    if type(model) is not GPT:
-        return mamba2 if mixers == ["mamba2"] else llama
-    if reason := gpt2.lacks(model):
-        raise misfit(reason, format)
-    return gpt2
+def family_of(model: LanguageModel, format: str) -> tuple[Family, Stack]:
+    """A subclass has no family, since it may compute anything."""
+    name, stack = built_in_name(model), cast(Stack, model)
+    if not (of_its_kind := [family for family in FAMILIES.values() if family.model == name]):
+        raise misfit(f"is of the kind {model.__class__.__name__}", format)
+    reason: str | None = f"is a {name} of {' and '.join(dict.fromkeys(model.block_mixers()))}"
+    for family in of_its_kind:
+        if family.has_mixers_of(stack) and not (reason := family.lacks(stack)):
+            return family, stack
+    raise misfit(str(reason), format)
 
 
 def misfit(reason: str, format: str) -> UserError:

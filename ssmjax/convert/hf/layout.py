@@ -1,84 +1,99 @@
-"""The weights of the `stack` model under the names, and with the axes, that transformers gives them."""
+"""A model's weights, block by block, under the names and with the axes that a family of transformers gives them."""
 
 import dataclasses
-from collections.abc import Mapping
-from dataclasses import dataclass
+import math
+from collections.abc import Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
 from ssmjax import arrays
 from ssmjax.convert.checks import checked_tensors
-from ssmjax.formats.tensors import Tensors
-from ssmjax.models.modern import Modern
+from ssmjax.convert.hf.family import Family
+from ssmjax.convert.naming import unwrap
+from ssmjax.formats.tensors import Tensors, read_tensors
+from ssmjax.models.stack import Stack
 
-_HEAD = "lm_head.weight"
-
-Place = str | Mapping[str, int]  # one tensor's name, or the names and rows of several that we keep side by side
+HEAD = "lm_head.weight"
 
 
-@dataclass(frozen=True)
-class Layout:
-    prefix: str  # of every name but the head's
-    embedding: str
-    final_norm: str
-    block: Mapping[str, Place]  # by our name
+class _Weight(NamedTuple):
+    """One of ours. PyTorch keeps a matrix as [out, in], and a convolution as [channels, 1, taps], newest tap last."""
 
-    def write(self, model: Modern, params: arrays.Params) -> Tensors:
-        weights, tensors = arrays.flatten(params), {}
-        for ours, place in self._places(model).items():
-            tensor = _to_theirs(ours, weights[ours])
+    name: str
+    shape: tuple[int, ...]
+    rows: dict[str, int | None]  # of each tensor that holds it. None: all of them
+    is_transposed: bool
+
+    def their_shapes(self) -> dict[str, tuple[int, ...]]:
+        rows, *others = self.to_theirs(np.broadcast_to(0, self.shape)).shape
+        return {name: (count or rows, *others) for name, count in self.rows.items()}
+
+    def to_theirs(self, weight: np.ndarray) -> np.ndarray:
+        if self.name.endswith(".taps"):
+            return weight[::-1].T[:, None]
+        return weight.T if self.is_transposed else weight
+
+    def to_ours(self, tensor: np.ndarray) -> np.ndarray:
+        if self.name.endswith(".taps"):
+            return tensor[:, 0].T[::-1]
+        return tensor.T if self.is_transposed else tensor
+
+
+def write_weights(family: Family, model: Stack, params: arrays.Params) -> Tensors:
+    """The family may have biases that the model lacks. They are written as zeros."""
+    ours, tensors = arrays.flatten(params), {}
+    for weight in _weights(family, dataclasses.replace(model, **family.imported_with)):
+        is_absent_bias = weight.name not in ours and weight.name.endswith(".bias")
+        tensor = weight.to_theirs(np.zeros(weight.shape, np.float32) if is_absent_bias else ours[weight.name])
+        ends = np.cumsum([shape[0] for shape in weight.their_shapes().values()])
+        tensors |= zip(weight.rows, np.split(tensor, ends[:-1]), strict=True)
+    return {name if name == HEAD else family.prefix + name: tensor for name, tensor in tensors.items()}
+
+
+def plain_tensors(family: Family, file: Path) -> Tensors:
+    """Under their usual names, without prefixes. Older files hold RoPE's frequencies, which transformers ignores."""
+    tensors = unwrap(read_tensors(file), file)
+    return {family.respelled.get(name, name): it for name, it in tensors.items() if not name.endswith("inv_freq")}
+
+
+def is_tied(model: Stack) -> bool:
+    return "weight" not in model.plan()["head"]
+
+
+def read_weights(family: Family, model: Stack, tensors: Tensors, file: Path) -> tuple[Stack, arrays.Params]:
+    """Empties `tensors`, so that memory never holds two copies. Only they show whether the model's head is tied."""
+    if is_tied(model) and HEAD in tensors:
+        if np.array_equal(tensors[HEAD], tensors.setdefault(family.places["embedding.tokens"], tensors[HEAD])):
+            del tensors[HEAD]
+        else:  # a head that was saved with values of its own is the one that the model used
+            model = dataclasses.replace(model, tied=False)  # type: ignore[call-arg]
+    weights = list(_weights(family, model))
+    checked = checked_tensors(
+        tensors, {name: shape for it in weights for name, shape in it.their_shapes().items()}, file
+    )
+    tensors.clear()
+    ours = {}
+    for weight in weights:
+        pieces = [checked.pop(name) for name in weight.rows]
+        ours[weight.name] = np.ascontiguousarray(weight.to_ours(np.concatenate(pieces)))
+    return model, arrays.unflatten(ours)
+
+
+def _weights(family: Family, model: Stack) -> Iterator[_Weight]:
+    plan, config = arrays.flatten(model.plan()), family.write_config(model)
+    for ours, theirs in family.places.items():
+        yield _Weight(ours, plan[ours].shape, {theirs: None}, is_transposed=False)
+    for number, kind in enumerate(family.layer_types(model)):
+        layer = family.layer.format(number)
+        for name, place in family.blocks[kind].places.items():
+            rows: dict[str, int | None]
             if isinstance(place, str):
-                tensors[place] = tensor
+                rows = {layer + place: None}
             else:
-                tensors |= zip(place, np.split(tensor, np.cumsum(list(place.values()))[:-1]), strict=True)
-        return {name if name == _HEAD else self.prefix + name: tensor for name, tensor in tensors.items()}
-
-    def read(self, model: Modern, tensors: Tensors, file: Path) -> tuple[Modern, arrays.Params]:
-        tensors = {name.removeprefix(self.prefix): tensor for name, tensor in tensors.items()}
-        if model.tied and _HEAD in tensors:
-            if np.array_equal(tensors[_HEAD], tensors.setdefault(self.embedding, tensors[_HEAD])):
-                del tensors[_HEAD]
-            else:  # a head that was saved with values of its own is the one that the model used
-                model = dataclasses.replace(model, tied=False)
-        places, plan = self._places(model), arrays.flatten(model.plan())
-        shapes: dict[str, tuple[int, ...]] = {}
-        for ours, place in places.items():
-            shape = _their_shape(ours, plan[ours].shape)
-            pieces = {place: shape[0]} if isinstance(place, str) else place
-            shapes |= {name: (rows, *shape[1:]) for name, rows in pieces.items()}
-        tensors, weights = checked_tensors(tensors, shapes, file), {}
-        for ours, place in places.items():  # popping, so that memory never holds two float32 copies of the model
-            tensor = tensors.pop(place) if isinstance(place, str) else np.concatenate([tensors.pop(it) for it in place])
-            weights[ours] = np.ascontiguousarray(_to_ours(ours, tensor))
-        return model, arrays.unflatten(weights)
-
-    def _places(self, model: Modern) -> dict[str, Place]:
-        places: dict[str, Place] = {"embedding.tokens": self.embedding}
-        for n in range(model.depth):
-            for ours, place in self.block.items():
-                places[f"block_{n}.{ours}"] = (
-                    f"layers.{n}.{place}"
-                    if isinstance(place, str)
-                    else {f"layers.{n}.{name}": rows for name, rows in place.items()}
-                )
-        return places | {"head.norm.gain": self.final_norm} | ({} if model.tied else {"head.weight": _HEAD})
-
-
-# PyTorch keeps a matrix as [out, in], and a convolution as [channels, 1, taps] with the current token last.
-def _their_shape(name: str, shape: tuple[int, ...]) -> tuple[int, ...]:
-    if name.endswith(".taps"):
-        return shape[1], 1, shape[0]
-    return shape if name == "embedding.tokens" else shape[::-1]
-
-
-def _to_theirs(name: str, weight: np.ndarray) -> np.ndarray:
-    if name.endswith(".taps"):
-        return weight[::-1].T[:, None]
-    return weight if name == "embedding.tokens" else weight.T
-
-
-def _to_ours(name: str, tensor: np.ndarray) -> np.ndarray:
-    if name.endswith(".taps"):
-        return tensor[:, 0].T[::-1]
-    return tensor if name == "embedding.tokens" else tensor.T
+                rows = {layer + piece: math.prod(config[key] for key in keys) for piece, keys in place.items()}
+            ours = f"block_{number}.{name}"
+            yield _Weight(ours, plan[ours].shape, rows, is_transposed=not family.inputs_first)
+    if "head.weight" in plan:
+        yield _Weight("head.weight", plan["head.weight"].shape, {HEAD: None}, is_transposed=True)

@@ -1,25 +1,13 @@
 """Mamba-2."""
 
 import math
-from pathlib import Path
 from typing import Any
 
-from ssmjax.arrays import Params
 from ssmjax.convert.hf.config import Config, Names, entries
-from ssmjax.convert.hf.layout import Layout
-from ssmjax.formats.tensors import Tensors
-from ssmjax.models.mixers.registry import build_mixer
-from ssmjax.models.modern import Modern
+from ssmjax.convert.hf.family import Block, Family
+from ssmjax.models.mixers.mamba2 import Mamba2
+from ssmjax.models.stack import Stack
 
-MODEL = "stack"
-
-_SETTINGS: Names = {
-    "vocabulary_size": ("vocab_size", 32768),
-    "width": ("hidden_size", 4096),
-    "depth": ("num_hidden_layers", 64),
-    "norm_epsilon": ("layer_norm_epsilon", 1e-5),
-    "tied": ("tie_word_embeddings", False),
-}
 _OPTIONS: Names = {
     "state_size": ("state_size", 128),
     "head_size": ("head_dim", 64),
@@ -28,11 +16,29 @@ _OPTIONS: Names = {
     "taps": ("conv_kernel", 4),
 }
 _NO_LIMIT = ([0, math.inf], [0, {"__float__": "Infinity"}])  # as transformers 4 and 5 write it
-_LAYOUT = Layout(
-    prefix="backbone.",
-    embedding="embeddings.weight",
-    final_norm="norm_f.weight",
-    block={
+
+
+def _read_options(config: Config) -> dict[str, Any]:
+    # flash-linear-attention saves this model_type too, with keys of its own that transformers ignores.
+    allowed = {"dt_limit": _NO_LIMIT, "norm_eps": (config.get("layer_norm_epsilon", 1e-5),)}
+    # Only there does this key count. Older versions of transformers wrote it as true, and never read it.
+    allowed["norm_before_gate"] = (False,) if config.get("norm_eps") else (False, True)
+    config.require(allowed)
+    return config.mixer_sizes(_OPTIONS)
+
+
+def _write_options(model: Stack, mixer: Mamba2) -> dict[str, Any]:
+    heads = mixer.inner_expansion * model.width // mixer.head_size
+    return entries(_OPTIONS, mixer) | {"num_heads": heads, "pad_token_id": None}
+
+
+_BLOCK = Block(
+    mixer="mamba2",
+    has_mlp=False,
+    options=(*_OPTIONS, "chunk"),
+    read_options=_read_options,
+    write_options=_write_options,
+    places={
         "mamba2_norm.gain": "norm.weight",
         "input": "mixer.in_proj.weight",
         "taps": "mixer.conv1d.weight",
@@ -45,31 +51,40 @@ _LAYOUT = Layout(
     },
 )
 
-
-def read_config(config: Config) -> dict[str, Any]:
-    config.require_architecture("Mamba2")
-    config.require(hidden_act=("silu", "swish"), use_bias=(False,), use_conv_bias=(True,))
-    config.require(time_step_limit=_NO_LIMIT, rms_norm=(True,))
-    mixer = {"mixers": ["mamba2"], "mixer_options": config.mixer_sizes(_OPTIONS)}
-    return config.settings(_SETTINGS) | mixer | {"heads": 1}  # those are attention's, and 1 divides any width
-
-
-def write_config(model: Modern) -> dict[str, Any]:
-    options = entries(_OPTIONS, build_mixer("mamba2", model))
-    return {
-        "model_type": "mamba2",
-        "architectures": ["Mamba2ForCausalLM"],
-        **entries(_SETTINGS, model),
-        **options,
-        "num_heads": options["expand"] * model.width // options["head_dim"],
-        "pad_token_id": None,
-    }
-
-
-def read_weights(model: Modern, tensors: Tensors, file: Path) -> tuple[Modern, Params]:
-    # The authors' own checkpoints spell the table in the singular, which transformers accepts.
-    return _LAYOUT.read(model, {name.replace("embedding.", "embeddings."): it for name, it in tensors.items()}, file)
-
-
-def write_weights(model: Modern, params: Params) -> Tensors:
-    return _LAYOUT.write(model, params)
+MAMBA2 = Family(
+    model_type="mamba2",
+    architectures=("Mamba2ForCausalLM", "Mamba2Model"),
+    model="stack",
+    blocks={"linear_attention": _BLOCK},
+    settings={
+        "vocabulary_size": ("vocab_size", 32768),
+        "width": ("hidden_size", 4096),
+        "depth": ("num_hidden_layers", 64),
+        "norm_epsilon": ("layer_norm_epsilon", 1e-5),
+        "tied": ("tie_word_embeddings", False),
+    },
+    imported_with={"heads": 1},  # those are attention's, and 1 divides any width
+    required={
+        "hidden_act": ("silu", "swish"),
+        "use_bias": (False,),
+        "use_conv_bias": (True,),
+        "time_step_limit": _NO_LIMIT,
+        "rms_norm": (True,),
+        "rmsnorm": (True,),
+        "D_has_hdim": (False,),
+    },
+    harmless=(
+        # How the first weights were drawn.
+        *("time_step_min", "time_step_max", "time_step_floor", "time_step_init_scheme", "time_step_scale"),
+        *("dt_min", "dt_max", "dt_init_floor", "A_init_range", "conv_init", "rescale_prenorm_residual"),
+        # How the same sums are computed, and sizes that nothing reads.
+        *("chunk_size", "residual_in_fp32", "fuse_norm", "fuse_cross_entropy", "fuse_linear_cross_entropy"),
+        *("use_l2warp", "time_step_rank", "intermediate_size"),
+    ),
+    default_ending=2,
+    tokenizer_class="GPTNeoXTokenizer",
+    prefix="backbone.",
+    layer="layers.{}.",
+    places={"embedding.tokens": "embeddings.weight", "head.norm.gain": "norm_f.weight"},
+    respelled={"embedding.weight": "embeddings.weight"},  # as in the authors' own checkpoints
+)

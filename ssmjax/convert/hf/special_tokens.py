@@ -1,25 +1,22 @@
 """The tokens with which a model's prompts start and its replies end, and its chat template."""
 
-from pathlib import Path
+from collections.abc import Sequence
 from typing import Any
 
 import tokenizers
 
-from ssmjax.convert.hf.families import CONFIG
-from ssmjax.convert.vocabulary import CHAT_TEMPLATE, TOKENIZER_CONFIG
+from ssmjax.convert.hf.config import Config
+from ssmjax.convert.hf.family import Family
+from ssmjax.convert.hf.tokenizer_files import TokenizerFiles
 from ssmjax.data.tokenizers import Tokenizer
 from ssmjax.data.tokenizers.simple import IdTokenizer
 from ssmjax.data.tokenizers.subword import DEFINITION_FILE, SubwordTokenizer
 from ssmjax.data.tokenizers.template import ChatTemplate
-from ssmjax.formats.tensors import read_config
-
-GENERATION_CONFIG = "generation_config.json"
-_TEMPLATE_TOKENS = ("bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token")
-_DEFAULT_ENDING = 50256  # transformers writes it for GPT-2, whatever the vocabulary
+from ssmjax.reporting import Reporter
 
 
 def stated(tokenizer: Tokenizer) -> dict[str, Any]:
-    """Their entries in config.json."""
+    """Their entries in config.json and generation_config.json."""
     endings = tokenizer.endings
     return {
         "bos_token_id": next(iter(tokenizer.prompt_start), tokenizer.end_of_text),
@@ -27,59 +24,67 @@ def stated(tokenizer: Tokenizer) -> dict[str, Any]:
     }
 
 
-def adopt(tokenizer: Tokenizer, folder: Path) -> None:
-    """Give the tokenizer those of the model in `folder`. Bytes and characters have none."""
-    config = read_config(folder / CONFIG)
+def adopt(
+    tokenizer: Tokenizer, files: TokenizerFiles, configs: Sequence[Config], family: Family, reporter: Reporter
+) -> None:
+    """Give the tokenizer those of its model. `configs` may state an eos_token_id. Bytes and characters have none."""
     # A GPT-2's bare ids stay plain, so that they still match the token stores that were prepared for it.
-    bare_ids = isinstance(tokenizer, IdTokenizer) and config["model_type"] != "gpt2"
-    if not (isinstance(tokenizer, SubwordTokenizer) or bare_ids):
+    if isinstance(tokenizer, IdTokenizer) and family.model_type != "gpt2":
+        tokenizer.other_endings = tuple(dict.fromkeys(it for config in configs for it in _ids(config, tokenizer)))
+    if not isinstance(tokenizer, SubwordTokenizer):
         return
-    endings = [*_endings(config, tokenizer), *_endings(_optional(folder / GENERATION_CONFIG), tokenizer)]
-    if isinstance(tokenizer, SubwordTokenizer):
-        if endings and tokenizer.end_of_text not in endings:  # otherwise, it is known by its spelling
-            tokenizer.end_of_text = endings[0]
-        if not tokenizer.is_stored:
-            tokenizer.prompt_start = _start(tokenizer, config["model_type"], folder)
-        tokenizer.chat_template = _template(folder) or tokenizer.chat_template
-    tokenizer.other_endings = tuple(it for it in dict.fromkeys(endings) if it != tokenizer.end_of_text)
+    named = files.named_tokens(tokenizer)
+    own = tokenizer.token_id(named["eos_token"]) if "eos_token" in named else None
+    meant, unmeant = _endings(tokenizer, configs, family)
+    # Between documents the model's ids beat the tokenizer's, which often only ends a turn.
+    separators = meant or [it for it in (own, tokenizer.end_of_text, *unmeant) if it is not None][:1]
+    if separators and tokenizer.end_of_text not in separators:  # otherwise, it is known by its spelling
+        tokenizer.end_of_text = separators[0]
+    endings = dict.fromkeys([*meant, own])
+    tokenizer.other_endings = tuple(it for it in endings if it is not None and it != tokenizer.end_of_text)
+    if not tokenizer.is_stored:
+        tokenizer.prompt_start, after = _around_text(tokenizer, files, named)
+        tokenizer.starts_documents = bool(tokenizer.prompt_start)
+        if after:
+            reporter.note(
+                f"transformers puts {tokenizer.decode(after)} after every text of this model. Here an end token "
+                "follows each document in training, but no prompt, since a prompt is to be continued."
+            )
+    if text := files.template():
+        tokenizer.chat_template = ChatTemplate(text, named)
 
 
-def _template(folder: Path) -> ChatTemplate | None:
-    options = _optional(folder / TOKENIZER_CONFIG)
-    file, text = folder / CHAT_TEMPLATE, options.get("chat_template")
-    if file.is_file():
-        text = file.read_text("utf-8-sig", errors="replace")
-    elif isinstance(text, list):  # the others are for tools and the like
-        text = next((it.get("template") for it in text if isinstance(it, dict) and it.get("name") == "default"), None)
-    given = {name: options.get(name) for name in _TEMPLATE_TOKENS}
-    spellings = {name: it.get("content") if isinstance(it, dict) else it for name, it in given.items()}
-    tokens = {name: it for name, it in spellings.items() if isinstance(it, str)}
-    return ChatTemplate(text, tokens) if text and isinstance(text, str) else None
+def _endings(tokenizer: SubwordTokenizer, configs: Sequence[Config], family: Family) -> tuple[list[int], list[int]]:
+    """The ids that somebody chose, and those that transformers wrote by default though they are ordinary text."""
+    meant: list[int] = []
+    unmeant: list[int] = []
+    for config in configs:
+        is_default = config.get("eos_token_id") == family.default_ending
+        is_unmeant = is_default and not tokenizer.is_added(family.default_ending)
+        (unmeant if is_unmeant else meant).extend(_ids(config, tokenizer))
+    return meant, unmeant
 
 
-def _endings(config: dict[str, Any], tokenizer: Tokenizer) -> list[int]:
+def _ids(config: Config, tokenizer: Tokenizer) -> list[int]:
     ids = config.get("eos_token_id")
-    if ids == _DEFAULT_ENDING and tokenizer.end_of_text is not None:
-        return []
     listed = ids if isinstance(ids, list) else [ids]
     return [it for it in listed if type(it) is int and 0 <= it < tokenizer.vocabulary_size]
 
 
-def _start(tokenizer: SubwordTokenizer, model_type: str, folder: Path) -> tuple[int, ...]:
-    """What transformers 5 puts before a text. It reads add_bos_token only where there is no tokenizer.json."""
-    options, inner = _optional(folder / TOKENIZER_CONFIG), tokenizers.Tokenizer.from_str(tokenizer.definition)
-    if options.get("add_bos_token") and not (folder / DEFINITION_FILE).is_file():
-        token = options.get("bos_token")
-        start = inner.token_to_id(str(token.get("content") if isinstance(token, dict) else token))
-        return () if start is None else (start,)
-    kind = options.get("tokenizer_class") or ("GPTNeoX" if model_type == "mamba2" else "")
-    if str(kind).startswith("GPTNeoX"):  # this class discards the file's template
-        return ()
+def _around_text(
+    tokenizer: SubwordTokenizer, files: TokenizerFiles, named: dict[str, str]
+) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    """What transformers 5 puts before and after a text. It reads add_bos_token only if there is no tokenizer.json."""
+    if not (files.folder / DEFINITION_FILE).is_file():
+        asked = {name: tokenizer.token_id(it) for name, it in named.items() if files.options.get(f"add_{name}")}
+        start, end = asked.get("bos_token"), asked.get("eos_token")
+        if start is not None or end is not None:
+            return () if start is None else (start,), () if end is None else (end,)
+    if files.kind == "GPTNeoXTokenizer":  # this class discards what the file adds
+        return (), ()
+    inner = tokenizers.Tokenizer.from_str(tokenizer.definition)
     inner.no_padding()
     inner.no_truncation()
     encoding = inner.encode("a")
-    return tuple(encoding.ids[: encoding.sequence_ids.index(0)]) if 0 in encoding.sequence_ids else ()
-
-
-def _optional(path: Path) -> dict[str, Any]:
-    return read_config(path) if path.is_file() else {}
+    text = [place for place, sequence in enumerate(encoding.sequence_ids) if sequence == 0]
+    return (tuple(encoding.ids[: text[0]]), tuple(encoding.ids[text[-1] + 1 :])) if text else ((), ())

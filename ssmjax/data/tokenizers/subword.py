@@ -75,6 +75,13 @@ class SubwordTokenizer(Tokenizer):
         model = json.loads(self.definition)["model"]
         return self._inner.token_to_id(model["unk_token"]) if model.get("unk_token") else model.get("unk_id")
 
+    def token_id(self, spelling: str) -> int | None:
+        return self._inner.token_to_id(spelling)
+
+    def is_added(self, token: int) -> bool:
+        """Whether it was added to the vocabulary, as special tokens are, and not learned from text."""
+        return token in self._added
+
     def _keep_special_spellings_as_text(self, library: ModuleType) -> None:
         self._inner.encode_special_tokens = True
         specials = self.special_spellings
