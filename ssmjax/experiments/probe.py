@@ -23,7 +23,8 @@ from ssmjax.experiments.tables import Row
 from ssmjax.experiments.trials import Scorer, Study
 from ssmjax.files import write_atomically
 from ssmjax.models.contract import LanguageModel
-from ssmjax.models.mixers.registry import MIXERS, option_types
+from ssmjax.models.mixers.options import idle_options, options_for
+from ssmjax.models.mixers.registry import MIXERS
 from ssmjax.objectives.probes import PROBES, Probe
 from ssmjax.objectives.registry import build_objective
 from ssmjax.objectives.scoring import score
@@ -137,8 +138,8 @@ def _models(base: Settings, mixers: Any, usual_options: Mapping[str, Any], longe
     plugins.trust({"model.mixers": stacks})
     given = base.model.get("mixer_options", {})
     everyone = [name for stack in stacks for name in stack]
-    if strangers := sorted(given.keys() - _options_for(everyone, given).keys()):
-        raise UserError(f"None of these mixers has model.mixer_options.{strangers[0]}. Correct it, or leave it out.")
+    if strangers := idle_options(everyone, given):
+        raise UserError(f"None of these mixers has {strangers[0]}. Correct it, or leave it out.")
 
     # Only learned positions tie a run to the lengths that it is tested at.
     reach = longest if base.model["name"] == "gpt" else base.stages[0].seq_len
@@ -148,18 +149,13 @@ def _models(base: Settings, mixers: Any, usual_options: Mapping[str, Any], longe
         models[",".join(stack)] = {
             "model.context": base.model.get("context", max(1024, reach)),
             "model.depth": base.model.get("depth", max(2, len(stack))),
-            "model.mixer_options": _options_for(built_in, usual_options) | _options_for(stack, given),
+            "model.mixer_options": options_for(built_in, usual_options) | options_for(stack, given),
         }
     return models
 
 
 def _reaching(model: Any, length: int) -> LanguageModel:
     return dataclasses.replace(model, context=max(model.context, length)) if "context" in model.adjustable else model
-
-
-def _options_for(mixers: Sequence[str], options: Mapping[str, Any]) -> dict[str, Any]:
-    """One command compares unlike mixers, so an option goes only to the models that have it."""
-    return {key: value for key, value in options.items() if any(key in option_types(name) for name in mixers)}
 
 
 @dataclasses.dataclass(frozen=True)

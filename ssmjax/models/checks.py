@@ -1,8 +1,7 @@
 """Tests whether a model keeps the contract, by reading the same random tokens in ways that must agree."""
 
-import bisect
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import jax
@@ -11,6 +10,7 @@ import numpy as np
 
 from ssmjax import arrays
 from ssmjax.errors import UserError
+from ssmjax.models.comparisons import backward_comparison, backward_length, difference, scan_difference
 from ssmjax.models.contract import LanguageModel
 from ssmjax.models.parameters import draw
 from ssmjax.models.user_code import BrokenPlugin, blaming_code
@@ -18,9 +18,7 @@ from ssmjax.ops.recurrences import Recurrence
 
 _ROWS, _AROUND = 4, 3  # and the tokens read before and after a call, to test the state that it takes and gives
 _LENGTH, _QUICK_LENGTH = 70, 12  # the first is past the end of a chunk of 64
-_TOLERANCE = 5e-4  # of the largest value expected
-_BACKWARD_LENGTH, _STRETCH = 285, 15  # past two chunks of 128, in stretches of tokens that are recomputed together
-_BACKWARD_TOLERANCE = 5e-3  # a gradient sums the rounding of every token
+
 
 # For each property: what to do about it in a mixer, and in a whole model.
 _REMEDIES = {
@@ -69,7 +67,7 @@ def check_model(
     trial = _Trial(model, length)
     basic = [trial.finite, trial.causality, trial.rows, trial.stepwise]
     if recurrence is not None and recurrence.scan is not None:
-        basic.insert(0, functools.partial(_scan, recurrence, length))
+        basic.insert(0, functools.partial(scan_difference, recurrence, length))
     others = [trial.padding, trial.resets, trial.forks] + (
         [] if quick else [trial.split, trial.gradients, trial.backward]
     )
@@ -100,23 +98,25 @@ class _Trial:
     def causality(self) -> str | None:
         for start in range(self.length - 1, 0, -1):
             tokens = np.where(np.arange(self.length) < start, self.tokens, self._random_tokens(self.length))
-            if gap := _gap(self._read(tokens)[0][:, :start], self._whole[:, :start]):
+            if gap := difference(self._read(tokens)[0][:, :start], self._whole[:, :start]):
                 return f"It sees the future: changing the tokens from position {start} on moves earlier logits {gap}."
         return None
 
     def rows(self) -> str | None:
         tokens = np.concatenate([self.tokens[:1], self._random_tokens(self.length)[1:]])
-        gap = _gap(self._read(tokens)[0][0], self._whole[0])
+        gap = difference(self._read(tokens)[0][0], self._whole[0])
         return gap and f"Changing the other rows of a batch moves a row's logits {gap}."
 
     def stepwise(self) -> str | None:
-        gap = _gap(self._steps(self.tokens)[0], self._whole)
+        gap = difference(self._steps(self.tokens)[0], self._whole)
         return gap and f"Reading a token at a time differs from reading whole {gap}, so sampling would be wrong."
 
     def split(self) -> str | None:
         for cut in (2, self.length - 3):
             first, state = self._read(self.tokens[:, :cut])
-            if gap := _gap(np.concatenate([first, self._read(self.tokens[:, cut:], state)[0]], axis=1), self._whole):
+            if gap := difference(
+                np.concatenate([first, self._read(self.tokens[:, cut:], state)[0]], axis=1), self._whole
+            ):
                 return f"Reading {cut} tokens and then the rest differs from reading whole {gap}."
         return None
 
@@ -137,7 +137,7 @@ class _Trial:
         found = np.asarray(forked(self._params, self.tokens, resets, forks))
         for text in ([0, 1, 2, 3], [0, 1, 4, 5], list(range(6, self.length))):
             alone = self._read(self.tokens[:, np.resize(text, self.length)])[0][:, : len(text)]
-            if gap := _gap(found[:, text], alone):
+            if gap := difference(found[:, text], alone):
                 return f"A branch differs from its text read alone {gap}, so decisions would be wrong."
         return None
 
@@ -155,18 +155,15 @@ class _Trial:
         return None
 
     def backward(self) -> str | None:
-        length = min(_BACKWARD_LENGTH, self.model.context_limit() or _BACKWARD_LENGTH)
-        length -= length % min(_STRETCH, length)
-        tokens, resets = self._random_tokens(length)[:2], np.zeros((2, length), bool)
-        stepped = _pulling(functools.partial(_logits_by_steps, self.model), self._params, tokens)
-        whole = _pulling(lambda params, *rows: self.model(params, rows[0], resets=rows[1])[0], self._params, tokens)
-        shape = (*tokens.shape, self._whole.shape[-1])
-        cotangent = self.random.standard_normal(shape, np.float32)
-        cause = _backward_gap(functools.partial(whole, None), functools.partial(stepped, resets), cotangent)
+        tokens = self._random_tokens(backward_length(self.model))[:2]
+        cotangent = self.random.standard_normal((*tokens.shape, self._whole.shape[-1]), np.float32)
+        compare = backward_comparison(self.model, self._params, tokens, cotangent)
+        cause = compare(None)
         if cause or self.resets():  # broken resets have a finding of their own
             return cause
-        resets[0, 3] = resets[1, length // 2] = True  # packed texts often take another path through the code
-        cause = _backward_gap(functools.partial(whole, resets), functools.partial(stepped, resets), cotangent)
+        resets = np.zeros(tokens.shape, bool)
+        resets[0, 3] = resets[1, tokens.shape[1] // 2] = True  # packed texts often take another path through the code
+        cause = compare(resets)
         return cause and f"{cause} That happens only with resets."
 
     @functools.cached_property
@@ -218,80 +215,4 @@ class _Trial:
             np.concatenate([logits[real], *self._steps(self.after, state)[0]])
             for logits, state in (self._read(self.tokens, start, **marks), self._steps(self.tokens, start, **marks))
         )
-        return _gap(found, expected)
-
-
-def _logits_by_steps(model: LanguageModel, params: arrays.Params, tokens: jax.Array, resets: jax.Array) -> jax.Array:
-    """A token at a time, in a form that has a gradient. Keeping every token's state could exhaust the memory."""
-    fresh = jax.tree.map(jnp.asarray, model.initial_state(len(tokens)))
-
-    def step(state: arrays.State, now: tuple[jax.Array, jax.Array]) -> tuple[arrays.State, jax.Array]:
-        state = jax.tree.map(lambda x, y: jnp.where(now[1], x.T, y.T).T, fresh, state)
-        logits, state = model(params, now[0][:, None], state)
-        return state, logits[:, 0]
-
-    stretches = tuple(it.T.reshape(-1, min(_STRETCH, it.shape[1]), len(it)) for it in (tokens, resets))
-    logits = jax.lax.scan(jax.checkpoint(functools.partial(jax.lax.scan, step)), fresh, stretches)[1]
-    return logits.reshape(-1, *logits.shape[2:]).swapaxes(0, 1)
-
-
-def _pulling(read: Callable, params: arrays.Params, tokens: np.ndarray) -> Callable:
-    """(resets, a cotangent of the logits) -> the logits, and each weight's gradient. The embedding's is the input's."""
-
-    @jax.jit
-    def pull(params: arrays.Params, tokens: jax.Array, resets: jax.Array | None, cotangent: jax.Array) -> tuple:
-        logits, backward = jax.vjp(lambda params: read(params, tokens, resets), params)
-        return logits, arrays.flatten(backward(cotangent)[0])
-
-    return lambda *given: jax.device_get(pull(params, tokens, *given))
-
-
-def _backward_gap(whole: Callable, stepped: Callable, cotangent: np.ndarray) -> str | None:
-    length = cotangent.shape[1]
-
-    def wrong(found: dict[str, np.ndarray], expected: dict[str, np.ndarray]) -> dict[str, float]:
-        # Some gradients are zero but for rounding, such as that of a bias on attention's keys.
-        floor = 1e-3 * max(np.abs(it).max() for it in expected.values()) + 1e-30
-        gaps = {name: np.abs(found[name] - it).max() / max(np.abs(it).max(), floor) for name, it in expected.items()}
-        return {name: gap for name, gap in gaps.items() if not gap <= _BACKWARD_TOLERANCE}
-
-    def is_wrong_up_to(position: int) -> bool:
-        early = cotangent * (np.arange(length) <= position)[:, None]
-        return bool(wrong(whole(early)[1], stepped(early)[1]))
-
-    (logits, found), (expected_logits, expected) = whole(cotangent), stepped(cotangent)
-    if gap := _gap(logits, expected_logits, _BACKWARD_TOLERANCE):
-        return f"Over {length} tokens, reading whole differs from reading a token at a time {gap}."
-    if not (gaps := wrong(found, expected)):
-        return None
-    worst, start = max(gaps, key=gaps.__getitem__), bisect.bisect(range(length - 1), False, key=is_wrong_up_to)
-    return (
-        "Its logits are right but its gradients are not, so training would learn something else. From position "
-        f"{start} on, reading whole gives other gradients than reading a token at a time: for {len(gaps)} of "
-        f"{len(expected)} weights, and most for {worst}, by {gaps[worst]:.0%} of its largest entry."
-    )
-
-
-def _scan(recurrence: Recurrence, length: int) -> str | None:
-    random, shape = np.random.default_rng(0), (length, _ROWS, 2, 8)
-    initial, drive, cotangents = (random.standard_normal(size, np.float32) for size in (shape[1:], shape, shape))
-    decay = random.uniform(0.3, 0.99, shape).astype(np.float32)
-
-    def results(scan: Callable, keep: Any) -> tuple[jax.Array, ...]:
-        states, pull = jax.vjp(lambda *inputs: scan(*inputs, keep), initial, decay, drive)
-        return states, *pull(cotangents)
-
-    for keep in (None, (random.random((length, _ROWS, 1, 1)) > 0.2).astype(np.float32)):
-        found, expected = (
-            jax.jit(functools.partial(results, it))(keep) for it in (recurrence, Recurrence(recurrence.cell))
-        )
-        for what, ours, theirs in zip(("states", *["gradients"] * 3), found, expected, strict=True):
-            if gap := _gap(ours, theirs):
-                return f"The scan's {what} differ from the cell's {gap}{'' if keep is None else ' when keep is given'}."
-    return None
-
-
-def _gap(found: Any, expected: Any, tolerance: float = _TOLERANCE) -> str | None:
-    """How far apart they are, in words, unless it is only rounding."""
-    gap, size = np.abs(np.asarray(found) - expected).max(), np.abs(expected).max()
-    return None if gap <= tolerance * size else f"by {gap:.2g} (among values up to {size:.2g})"
+        return difference(found, expected)

@@ -9,7 +9,7 @@ import jax
 import pytest
 
 import ssmjax
-from ssmjax.api import doctor_checks
+from ssmjax.diagnosis import checks as doctor_checks
 from ssmjax.errors import UserError
 from ssmjax.models.kernel_choice import for_stored_run, with_kernels
 from ssmjax.models.registry import build_model

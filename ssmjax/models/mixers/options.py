@@ -7,6 +7,8 @@ from typing import Any
 from ssmjax import arrays
 from ssmjax.errors import UserError, unknown
 from ssmjax.models.mixers.registry import MIXERS, option_types, short_name
+from ssmjax.settings import plugins
+from ssmjax.settings.schema import Settings
 from ssmjax.settings.validation import build
 
 _PREFIX = "model.mixer_options."
@@ -50,8 +52,37 @@ def idle_options(mixers: Sequence[str], options: Mapping[str, Any]) -> list[str]
 
 def without_options_of(others: Sequence[str], mixers: Sequence[str], options: Mapping[str, Any]) -> dict[str, Any]:
     """Without those that reach `others` and none of `mixers`. A misspelt one stays, for the model to refuse."""
-    foreign = options_for(others, options).keys() - options_for(mixers, options).keys()
-    return {key: value for key, value in options.items() if key not in foreign}
+    theirs = options_for(others, options)
+    ours = options_for(mixers, theirs) if theirs else {}
+    return {key: value for key, value in options.items() if key in ours or key not in theirs}
+
+
+def fit_recipe(settings: Settings, recipe: Mapping[str, Any]) -> Settings:
+    """Without the options of the recipe's own plug-ins, where other mixers have taken their place."""
+    model = settings.model
+    if not (isinstance(recipe.get("model"), Mapping) and isinstance(model.get("mixer_options"), Mapping)):
+        return settings
+    others = _plug_ins(recipe["model"].get("mixers", ()))
+    options = without_options_of(others, model.get("mixers", ()), model["mixer_options"])
+    return dataclasses.replace(settings, model=model | {"mixer_options": options})
+
+
+def fit_changes(changes: Mapping[str, Any], others: Sequence[str]) -> dict[str, Any]:
+    """A trial's dotted `changes`, without the options of the plug-ins among `others` that only other trials have."""
+    others, mixers = _plug_ins(others), changes.get("model.mixers", ())
+    fitted = {}
+    for key, value in changes.items():
+        if f"{key}." == _PREFIX and isinstance(value, Mapping):
+            fitted[key] = without_options_of(others, mixers, value)
+        elif not key.startswith(_PREFIX) or without_options_of(
+            others, mixers, arrays.unflatten({key.removeprefix(_PREFIX): value})
+        ):
+            fitted[key] = value
+    return fitted
+
+
+def _plug_ins(mixers: Sequence[str]) -> list[str]:
+    return [name for name in mixers if plugins.Reference.parse(name)]
 
 
 def _types(mixers: Sequence[str]) -> tuple[dict[str, dict[str, Any]], dict[str, Any]]:
@@ -72,5 +103,5 @@ def _read(name: str, value: Any, types: Mapping[str, Any], suggestions: list[str
     if name in types:
         return getattr(build(dataclasses.make_dataclass("Option", [(name, types[name])]), {name: value}, prefix), name)
     if not suggestions:
-        raise UserError(f"That is for a mixer which has no settings. Leave {prefix}{name} out.")
+        raise UserError(f"Leave {prefix}{name} out: it reaches no mixer that has settings.")
     raise unknown("setting", prefix + name, [prefix + known for known in suggestions])
