@@ -88,6 +88,7 @@ def test_the_manual_has_every_public_name():
     assert [name for name in ssmjax.mixers.__all__ if not re.search(rf"`(\w+ = )?{name}\b", manual)] == []
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", BUILT_IN)
 def test_a_copy_has_the_same_weights_state_and_program(name, tmp_path):
     ours, theirs = (new(it, precision="bf16") for it in (copy_of(name, tmp_path), name))
@@ -99,8 +100,8 @@ def test_a_copy_has_the_same_weights_state_and_program(name, tmp_path):
 @pytest.mark.slow
 @pytest.mark.parametrize("name", BUILT_IN)
 def test_a_copy_gets_the_same_kernels(name, tmp_path):
-    def traced(mixer, **settings):
-        made = new(mixer, **settings)
+    def traced(mixer):
+        made = new(mixer)
         model = dataclasses.replace(made.model, scan="kernel", matrix_kernel=True, fused_attention=("kernel",))
         return model.kernel_calls(), re.sub(r"0x\w+", "", str(jax.make_jaxpr(model)(made.params, TOKENS)))
 
@@ -112,11 +113,9 @@ def test_a_copy_gets_the_same_kernels(name, tmp_path):
 
 @pytest.mark.slow
 def test_a_copy_trains_adapters_in_bf16_to_the_same_losses(corpus, tmp_path):
-    settings = SMALL | SIZES | {"steps": 3, "precision": "bf16", "adapter_rank": 2}
+    settings = SMALL | {"steps": 3, "precision": "bf16", "adapter_rank": 2}
     for label, mixer in {"ours": copy_of("deltanet", tmp_path), "theirs": "deltanet"}.items():
-        start = new(mixer).save(tmp_path / f"{label}-start") or tmp_path / f"{label}-start"
-        own = {key: value for key, value in settings.items() if key not in SIZES}
-        ssmjax.train("deltanet-small", data=corpus, out=tmp_path / label, init_from=start, settings=own)
+        ssmjax.train("deltanet-small", data=corpus, out=tmp_path / label, init_from=new(mixer), settings=settings)
     assert losses(tmp_path / "ours") == losses(tmp_path / "theirs")
     jax.tree.map(np.testing.assert_array_equal, *(ssmjax.load(tmp_path / it).params for it in ("ours", "theirs")))
 
@@ -178,8 +177,8 @@ def test_a_wrong_option_is_refused(key, value, message):
 
 @pytest.mark.slow
 def test_a_sweep_gives_each_mixer_its_own_options(corpus, tmp_path):
-    mine = f"{manual_example('decaying.py', tmp_path)}"
-    Path(mine).write_text(Path(mine).read_text().replace("head_size", "size"))
+    mine = manual_example("decaying.py", tmp_path)
+    mine.write_text(mine.read_text().replace("head_size", "size"))
     options = {"mamba2.state_size": 4, "groups": 1, "Decaying.size": 4, "size": 8}
     settings = SMALL | SIZES | {"steps": 1} | {f"model.mixer_options.{key}": it for key, it in options.items()}
     vary = {"model.mixers": ["linear", f"{mine}:Decaying"]}
@@ -189,7 +188,7 @@ def test_a_sweep_gives_each_mixer_its_own_options(corpus, tmp_path):
 
 
 @pytest.mark.slow
-def test_a_recipes_plug_in_leaves_with_its_options(corpus, tmp_path, capsys):
+def test_a_recipes_plug_in_leaves_with_its_options(corpus, tmp_path):
     model = {"name": "ssm", "mixers": [DELTA], "mixer_options": {"Delta": {"head_size": 4}, "window": 4}}
     recipe = {"model": model, "stages": [{"name": "fit", "steps": 1}]}
     ssmjax.train(recipe, data=corpus, out=tmp_path / "run", settings=SMALL | SIZES | {"model.mixers": "linear"})

@@ -1,6 +1,7 @@
 """Reads `model.mixer_options`, in which `MIXER.NAME` is for one kind of mixer and `NAME` is for all that have it."""
 
 import dataclasses
+import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -69,15 +70,15 @@ def fit_recipe(settings: Settings, recipe: Mapping[str, Any]) -> Settings:
 
 def fit_changes(changes: Mapping[str, Any], others: Sequence[str]) -> dict[str, Any]:
     """A trial's dotted `changes`, without the options of the plug-ins among `others` that only other trials have."""
-    others, mixers = _plug_ins(others), changes.get("model.mixers", ())
-    fitted = {}
+    if "model.mixers" not in changes:
+        return dict(changes)
+    own = functools.partial(without_options_of, _plug_ins(others), changes["model.mixers"])
+    fitted = dict(changes)
     for key, value in changes.items():
-        if f"{key}." == _PREFIX and isinstance(value, Mapping):
-            fitted[key] = without_options_of(others, mixers, value)
-        elif not key.startswith(_PREFIX) or without_options_of(
-            others, mixers, arrays.unflatten({key.removeprefix(_PREFIX): value})
-        ):
-            fitted[key] = value
+        if key == "model.mixer_options" and isinstance(value, Mapping):
+            fitted[key] = own(value)
+        elif key.startswith(_PREFIX) and not own(arrays.unflatten({key.removeprefix(_PREFIX): value})):
+            del fitted[key]
     return fitted
 
 
