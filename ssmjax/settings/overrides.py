@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
+from ssmjax import arrays
 from ssmjax.errors import UserError, unknown
 from ssmjax.settings import plugins
 from ssmjax.settings.schema import Settings, StageSettings
@@ -95,6 +96,7 @@ def merge(values: dict[str, Any], changes: Mapping[str, Any]) -> None:
             raise unknown("setting", key, [*_RUN_FIELDS, *_STAGE_FIELDS, "stages.NAME.SETTING"])
     for group, own in [(values, of_run), *((stages[name], of_all_stages | of_stage[name]) for name in stages)]:
         _drop_old_choices(group, own)
+        _drop_narrower_options(group, own)
         if "steps" in own:
             if own.get("epochs") is not None:
                 raise UserError("Both steps and epochs say how long a stage is. Leave one of them out.")
@@ -120,6 +122,15 @@ def _drop_old_choices(values: dict[str, Any], changes: Mapping[str, Any]) -> Non
             or (name in _SHARED_FIELDS and old.get("heads") == 0)
         ):
             old.clear()
+
+
+def _drop_narrower_options(values: dict[str, Any], changes: Mapping[str, Any]) -> None:
+    """A change for all mixers replaces what the recipe gave to one."""
+    options = values.get("model", {}).get("mixer_options")
+    changed = arrays.flatten(changes)
+    for own in filter(is_group, options.values() if is_group(options) else ()):
+        for name in [name for name in own if f"model.mixer_options.{name}" in changed]:
+            del own[name]
 
 
 def _has_fields(kind: str, name: str, fields: set[str]) -> bool:
