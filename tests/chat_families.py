@@ -69,8 +69,8 @@ FAMILIES = {
         has_pieces=True,
     ),
     "llama 3": Family(
-        r"{{ bos_token }}{% for m in messages %}{{ '<|head|>' + m.role + '<|body|>\n\n' + m.content | trim + '<|eot|>' }}"
-        r"{% endfor %}{{ '<|head|>assistant<|body|>\n\n' if add_generation_prompt }}",
+        r"{{ bos_token }}{% for m in messages %}{{ '<|head|>' + m.role + '<|body|>\n\n' + m.content | trim }}"
+        r"<|eot|>{% endfor %}{{ '<|head|>assistant<|body|>\n\n' if add_generation_prompt }}",
         "<|eot|>",
         lambda turn: turn["content"].strip() + "<|eot|>",
     ),
@@ -138,7 +138,10 @@ def definition(has_pieces=False, are_special=True):
         inner.decoder = decoders.Metaspace(prepend_scheme="first")
         alphabet = [*map(chr, range(33, 127)), *"\né雨"]
     else:
-        inner.pre_tokenizer, inner.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+        words = pre_tokenizers.Split(tokenizers.Regex(r"\s*\n+| ?\w+| ?[^\s\w]+|\s+"), "isolated")
+        as_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+        inner.pre_tokenizer = pre_tokenizers.Sequence([words, as_bytes])
+        inner.decoder = decoders.ByteLevel()
         alphabet = pre_tokenizers.ByteLevel.alphabet()
     trainer = trainers.BpeTrainer(vocab_size=300, initial_alphabet=alphabet, max_token_length=5, show_progress=False)
     inner.train_from_iterator([story(900), "a\n\n" * 99], trainer)

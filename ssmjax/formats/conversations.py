@@ -88,7 +88,8 @@ def with_roles(record: dict[str, Any], roles: Mapping[str, str]) -> dict[str, An
         raise unknown("role in data.roles", wrong[0], ROLES)
     for name, cell in record.items():
         if isinstance(turns := as_written(cell), list):
-            for turn, key in ((turn, key) for turn in turns if isinstance(turn, dict) for key in turn):
+            places = [(it, key) for it in turns if isinstance(it, dict) for key in it]
+            for turn, key in places:
                 if str(key).lower() in ("role", "from") and (role := meanings.get(_plain_role(as_text(turn[key])))):
                     turn[key] = role
                     record[name] = turns

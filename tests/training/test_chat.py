@@ -8,9 +8,12 @@ import pytest
 
 import ssmjax
 from ssmjax import UserError
+from ssmjax.data.run_data import RunData
 from ssmjax.inference import sampling
 from ssmjax.objectives.chat import Chat
 from ssmjax.objectives.contract import Context
+from ssmjax.settings.schema import DataSettings, Settings, StageSettings
+from tests.chat_families import ASK, QWEN_3, TURNS, chat_tokenizer
 from tests.support import SMALL_DLM, SMALL_GPT, assert_same_run, conversations, random_params
 
 
@@ -102,3 +105,21 @@ def test_what_is_no_conversation_is_refused(talker, tmp_path):
         ssmjax.train("chat", data=data, out=tmp_path / "run", init_from=talker)
     with pytest.raises(UserError, match="--init-from"):
         ssmjax.train("chat", data=data, out=tmp_path / "run")
+
+
+def test_reasoning_that_the_template_cannot_show_is_not_dropped_in_silence(talker, tmp_path, caplog):
+    record = {"messages": [*said("Go"), {"role": "assistant", "content": "Yes.", "reasoning_content": "So."}]}
+    (path := tmp_path / "chats.jsonl").write_text(json.dumps(record))
+    settings = Settings(model={}, data=DataSettings((str(path),), validation_fraction=0))
+    data = RunData(settings, chat_tokenizer(TURNS + ASK), False, ssmjax.Reporter())
+    Chat().feed(StageSettings(name="chat", objective={"name": "chat"}, steps=1, batch_size=1), talker.model, data, [0])
+    assert "no place for the reasoning of 1 conversations" in caplog.text
+
+
+def test_each_passage_of_a_conversation_starts_from_a_fresh_state(talker):
+    chat, tokenizer = Chat(), chat_tokenizer(QWEN_3)
+    example = chat.example({"messages": said("a", "b", "c", "d")}, tokenizer, talker.model)
+    batch = chat.pack([[example]], chat.length(example))
+    assert np.flatnonzero(batch["resets"]).tolist() == [0, len(example.passages[0].ids) - 1]
+    replies = "".join(f"<think>\n\n</think>\n\n{text}<|im_end|>" for text in "bd")
+    assert tokenizer.decode(batch["targets"][batch["mask"]]) == replies
