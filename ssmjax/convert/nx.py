@@ -13,7 +13,6 @@ from ssmjax.errors import UserError, blaming
 from ssmjax.files import write_atomically
 from ssmjax.formats import erlang, nx
 from ssmjax.inference.trained import TrainedModel
-from ssmjax.models.dlm.model import DLM
 from ssmjax.reporting import Reporter
 
 Arrays = dict[str, np.ndarray]
@@ -186,9 +185,10 @@ def _sizes(params: dict[str, Arrays]) -> dict[str, int | str]:
 
 
 def write(trained: TrainedModel, folder: Path, reporter: Reporter) -> None:
-    if not isinstance(model := trained.model, DLM):
+    model: Any = trained.model
+    if not hasattr(model, "runs_as_the_notebook"):
         raise UserError("Only a DLM has the notebook's parts. Choose another --format.")
-    if type(model) is not DLM:
+    if not model.runs_as_the_notebook():
         raise UserError(
             f"The notebook would run these weights as a plain DLM, without what {type(model).__name__} changes. "
             "Use --format safetensors, which carries the model's code."

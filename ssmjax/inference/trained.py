@@ -22,8 +22,7 @@ from ssmjax.inference.holding import hold
 from ssmjax.inference.sampling import REPLY_TOKENS, Sampling, complete, generate, reply
 from ssmjax.inference.turns import Turns
 from ssmjax.models.contract import Activations, LanguageModel
-from ssmjax.models.dlm.foresight import Rollout, roll_out
-from ssmjax.models.dlm.model import DLM
+from ssmjax.models.dlm.foresight import Rollout
 from ssmjax.models.registry import MODELS, model_settings
 from ssmjax.runs.folder import RunFolder, describe_run
 from ssmjax.runs.manifest import IMPORTED
@@ -168,7 +167,7 @@ class TrainedModel:
 
     def draft(self, prompt: str = "", **options: Any) -> Drafted:
         """A DLM's `sample`, with its options, decoded with the adapter's drafts. Also says what those gained."""
-        model, params = self._dlm("Drafting", "latent", "adapter")
+        model, params = self._with_later_parts("Drafting", "drafter", "latent", "adapter")
         return sample_with_drafts(model, params, self.tokenizer, prompt, build(Sampling, options))
 
     def roll_out(self, text: str, steps: int = 8) -> Rollout:
@@ -179,25 +178,27 @@ class TrainedModel:
         """
         if not isinstance(text, str):
             raise UserError(f"roll_out reads text, and was given a {type(text).__name__}. Decode ids first.")
-        (model, params), tokens = self._dlm("Rolling out", "latent"), self.tokenizer.encode(text)
+        model, params = self._with_later_parts("Rolling out", "roll_out", "latent")
+        tokens = self.tokenizer.encode(text)
         if not (isinstance(steps, int | np.integer) and 1 <= steps <= _MOST_STEPS):
             raise UserError(f"steps is {steps!r}. Give a whole number from 1 to {_MOST_STEPS:,}.")
         if not steps < len(tokens) <= _LONGEST_ROLLOUT:
             raise UserError(f"The text has {len(tokens):,} tokens. Give from {steps + 1:,} to {_LONGEST_ROLLOUT:,}.")
-        return jax.device_get(roll_out(model, params, tokens, int(steps)))
+        return jax.device_get(model.roll_out(params, tokens, int(steps)))
 
     def activations(self, text: str) -> Activations:
         """What the model computes as it reads `text`, as NumPy arrays with one row for each of its tokens.
 
         `logits` is `[time, vocabulary]`, and `outputs[n]` is block n's output, `[time, width]`.
-        `states[n]` is that block's state after the last token.
+        `states[n]` is that block's state after the last token, and `sown[n]` holds what it sowed, by name.
         """
         tokens = self.tokenizer.encode(text).astype(np.int32)
         if not len(tokens):
             raise UserError("The text is empty. Give at least one token.")
         if len(tokens) > (limit := self.model.context_limit() or len(tokens)):
             raise UserError(f"This model reads at most {limit:,} tokens, not {len(tokens):,}. Give a shorter text.")
-        found = jax.tree.map(lambda x: np.asarray(x)[0], _activations(self.model, self.language_params, tokens[None]))
+        params = self.params | self.language_params  # a DLM's later parts may sow too
+        found = jax.tree.map(lambda x: np.asarray(x)[0], _activations(self.model, params, tokens[None]))
         return found._replace(logits=found.logits[:, : self.tokenizer.vocabulary_size])
 
     @property
@@ -218,8 +219,8 @@ class TrainedModel:
     def _turns(self) -> Turns:
         return Turns(int(states_that_fit(self.model) > 2))
 
-    def _dlm(self, use: str, *parts: str) -> tuple[DLM, Params]:
-        if not isinstance(self.model, DLM):
+    def _with_later_parts(self, use: str, method: str, *parts: str) -> tuple[Any, Params]:
+        if not hasattr(self.model, method):
             raise UserError(f"{use} needs the DLM's {' and '.join(parts)}, and this is another model. Train `dlm`.")
         if missing := [name for name in parts if name not in self.params]:
             raise UserError(f"{use} needs the {' and '.join(missing)}, which this run lacks. Train that first.")

@@ -10,8 +10,7 @@ from jaxtyping import Array
 
 from ssmjax.arrays import Batch, Params, State
 from ssmjax.data.counts import HeldOut
-from ssmjax.models.dlm import cells
-from ssmjax.models.dlm.denoiser import denoise, sinusoids
+from ssmjax.models.dlm.manifold import sinusoids, unit
 from ssmjax.models.dlm.model import DLM
 from ssmjax.objectives.contract import Baselines, Context, Objective, Terms, count_baselines
 from ssmjax.ops.losses import Mean, cross_entropy, mean, squared_error
@@ -21,9 +20,11 @@ from ssmjax.settings.validation import Count, Fraction, NonNegative, Positive
 
 @dataclass(frozen=True, kw_only=True)
 class _OfTheDLM(Objective):
-    model_kind = DLM
     follows_state = False
     reads: ClassVar[tuple[str, ...]]
+
+    def suits(self, model: Any) -> bool:
+        return hasattr(model, "base_states")
 
     def parts(self, model: Any) -> tuple[str, ...]:
         return self.reads
@@ -43,15 +44,16 @@ class Manifold(_OfTheDLM):
 
     def __call__(self, model: Any, params: Params, batch: Batch, context: Context) -> tuple[Terms, State]:
         with jax.named_scope("embedding"):
-            table = cells.unit(params["manifold"]["embeddings"])
+            table = model.embed(params["manifold"]["embeddings"])
             points, tokens, mask = table[batch["tokens"]], batch["tokens"][:, 1:-1], batch["mask"][:, 2:]
         with jax.named_scope("noise"):
             # One draw serves both: a normal number's own distribution function makes it uniform.
             normal = jax.random.normal(context.key, (*tokens.shape, model.width + 1))
             level = (jax.scipy.special.ndtr(normal[..., 0]) * self.levels).astype(int).clip(max=self.levels - 1)
-            noisy = cells.unit(points[:, 1:-1] + self.noise * (level[..., None] + 1) / self.levels * normal[..., 1:])
+            noisy = unit(points[:, 1:-1] + self.noise * (level[..., None] + 1) / self.levels * normal[..., 1:])
             code = sinusoids(self.levels, model.width)[level]
-        guess = denoise(params["manifold"]["denoiser"], noisy, code, points[:, :-2], points[:, 2:], model.product)
+        with jax.named_scope("denoiser"):
+            guess = model.denoise(params["manifold"]["denoiser"], noisy, code, points[:, :-2], points[:, 2:])
         with jax.named_scope("logits"):
             logits = model.product(guess, table.T) / self.temperature
 
@@ -84,7 +86,8 @@ class Base(_OfTheDLM):
         tokens, mask = batch["tokens"].T, batch["mask"].T
         resets = batch["resets"].T[:-1] if "resets" in batch else None
         states = model.base_states(params, tokens[:-1], context.state, resets)
-        forward, retro = model.probes(params["base"], states)
+        with jax.named_scope("logits"):
+            forward, retro = model.probes(params["base"], states)
         following = mean(cross_entropy(forward, tokens[1:]), mask[1:])
         previous = mean(cross_entropy(retro[1:], tokens[:-2]), mask[2:])
         loss = Mean(following.value + self.retro_weight * previous.value, following.weight)
@@ -124,7 +127,7 @@ class Adapter(_OfTheDLM):
         # The notebook runs the base twice, but its target at t is just the base's state at t+1.
         prediction, states = _predict_states(model, params, tokens[:-1])
         with jax.named_scope("adapter"):
-            adapted = cells.adapt(params["adapter"], prediction, model.product)
+            adapted = model.adapt(params["adapter"], prediction)
         draft = model.logits(params, adapted)
         second = mean(cross_entropy(draft, tokens[2:]), mask)
         anchor = mean(squared_error(adapted, jax.lax.stop_gradient(states[1:])), mask)
@@ -147,7 +150,9 @@ class Adapter(_OfTheDLM):
 def _predict_states(model: DLM, params: Params, tokens: Array) -> tuple[Array, Array]:
     """Predictions of the base's states from the second on, and all of those states."""
     states = model.base_states(params, tokens)
-    return cells.predict(params["latent"], model.latent_states(params["latent"], states[:-1]), model.product), states
+    latent_states = model.latent_states(params["latent"], states[:-1])
+    with jax.named_scope("prediction"):
+        return model.predict(params["latent"], latent_states), states
 
 
 def _state_statistics(states: Array, mask: Array) -> Terms:

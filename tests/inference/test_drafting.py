@@ -8,7 +8,7 @@ import scipy.stats
 import ssmjax
 from ssmjax.inference.drafting import DraftDecoder
 from ssmjax.inference.sampling import Row, Sampling
-from ssmjax.models.dlm import cells
+from tests.models import literal_dlm as cells
 from tests.support import SMALL_DLM, SMALL_SSM, flags, story
 
 pytestmark = pytest.mark.slow

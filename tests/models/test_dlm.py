@@ -6,12 +6,12 @@ import numpy as np
 import pytest
 
 from ssmjax.convert.nx import read_parts
-from ssmjax.models.dlm import cells
-from ssmjax.models.dlm.denoiser import sinusoids
+from ssmjax.models.dlm.manifold import sinusoids
 from ssmjax.models.dlm.model import DLM
 from ssmjax.objectives.contract import Context
 from ssmjax.objectives.dlm import Adapter, Base, Latent
 from tests.jaxprs import equations
+from tests.models import literal_dlm as cells
 from tests.support import DATA, random_params
 
 pytestmark = pytest.mark.numerical
@@ -92,10 +92,11 @@ def test_no_product_in_a_scan_and_no_gradient_through_a_frozen_one(objective, pa
 
 
 def test_slopes_at_the_hazards():
-    one = jnp.ones((1, 1))
-    slope = jax.grad(lambda x: cells.softplus_pair(x * one, one, one).sum())
+    model, one = DLM(vocabulary_size=1, width=1, rank=1), jnp.ones((1, 1))
+    latent = {"a": one, "bu": one, "bv": one, "vw": 0 * one, "vb": 10 * one}  # the gate is wide open
+    slope = jax.grad(lambda x: model.latent_inputs(latent, x * one)[1].sum())
     assert (slope(0.0), slope(100.0)) == (0.5, 1.0)
-    assert np.isfinite(jax.grad(lambda x: cells.unit(x).sum())(jnp.zeros(4))).all()
+    assert np.isfinite(jax.grad(lambda x: model.embed(x).sum())(jnp.zeros(4))).all()
 
 
 def test_a_long_slow_decay_in_bf16_tracks_float32():

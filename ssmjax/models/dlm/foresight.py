@@ -1,24 +1,26 @@
 """What the DLM's latent part and adapter are for: guessing at states and tokens that have not been read."""
 
 import functools
-from dataclasses import dataclass
-from typing import NamedTuple
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from ssmjax.arrays import Params, Part, State
-from ssmjax.models.dlm import cells
-from ssmjax.models.dlm.model import DLM
-from ssmjax.ops.exclusive import exclusive_cell
+from ssmjax.models.contract import LanguageModel
+from ssmjax.models.parameters import Plan
 from ssmjax.ops.segments import Segments
+
+if TYPE_CHECKING:
+    from ssmjax.models.dlm.model import DLM
 
 
 class Memory(NamedTuple):
-    base: cells.Vector
-    one_back: cells.Vector  # the base's state before that
-    latent: cells.Vector
+    base: Float[Array, "batch width"]
+    one_back: Float[Array, "batch width"]  # the base's state before that
+    latent: Float[Array, "batch width"]
 
 
 class Rollout(NamedTuple):
@@ -30,19 +32,25 @@ class Rollout(NamedTuple):
     states: Float[Array, "steps width"]  # the predictions past the end of the text
 
 
-def _remember(latent: Part, memory: Memory, base: cells.Vector) -> Memory:
-    return Memory(base, memory.base, cells.latent_cell(latent, memory.latent, base, memory.base, memory.one_back))
+def _remember(model: "DLM", latent: Part, memory: Memory, base: Float[Array, "batch width"]) -> Memory:
+    return Memory(base, memory.base, model.latent_states(latent, base[None], memory)[0])
 
 
 @dataclass(frozen=True, kw_only=True)
-class DraftingDLM(DLM):
-    """The same predictions, from a state that also follows the latent part."""
+class Drafter(LanguageModel):
+    """A DLM's predictions, from a state that also follows its latent part."""
 
-    def language_parts(self) -> tuple[str, ...]:
-        return ("manifold", "base", "latent", "adapter")
+    dlm: "DLM"
+
+    def __post_init__(self) -> None:
+        # Decoding may choose another precision. It reads too few tokens at once to gain from the scan's kernel.
+        object.__setattr__(self, "dlm", replace(self.dlm, precision=self.precision, scan="lax", rematerialize=False))
+
+    def plan(self) -> Plan:
+        return self.dlm.plan()
 
     def initial_state(self, batch_size: int) -> State:
-        return Memory(*[super().initial_state(batch_size)] * 3)
+        return Memory(*[self.dlm.initial_state(batch_size)] * 3)
 
     def features(
         self,
@@ -54,43 +62,44 @@ class DraftingDLM(DLM):
         resets: Array | None = None,
         key: Array | None = None,
     ) -> tuple[Float[Array, "batch time width"], State]:
-        def step(memory: Memory, base: cells.Vector) -> tuple[Memory, None]:
-            return _remember(params["latent"], memory, base), None
+        def step(memory: Memory, base: Array) -> tuple[Memory, None]:
+            return _remember(self.dlm, params["latent"], memory, base), None
 
-        bases, _ = super().features(params, tokens, state.base, resets=resets)
+        bases, _ = self.dlm.features(params, tokens, state.base, resets=resets)
         return bases, Segments(tokens.shape, lengths, resets).scan(step, state, bases)[0]
+
+    def logits(self, params: Params, features: Float[Array, "*rows width"]) -> Float[Array, "*rows vocab"]:
+        return self.dlm.logits(params, features)
 
     def draft_logits(self, params: Params, memory: Memory) -> Float[Array, "batch vocab"]:
         """Of the token after the next."""
-        prediction = cells.predict(params["latent"], memory.latent, self.product)
-        return self.logits(params, cells.adapt(params["adapter"], prediction, self.product))
+        prediction = self.dlm.predict(params["latent"], memory.latent)
+        return self.logits(params, self.dlm.adapt(params["adapter"], prediction))
 
     def read_together(
         self, params: Params, tokens: Int[Array, "time batch"], memory: Memory
     ) -> tuple[Float[Array, "time batch vocab"], list[Memory]]:
         """The logits and the state after each of a few tokens, in one pass over the base's weights."""
-        base, memories = params["base"], [memory]
-        decays, drives = cells.base_inputs(base, cells.unit(params["manifold"]["embeddings"][tokens]), self.product)
+        model, memories = self.dlm, [memory]
+        decays, drives = model.base_inputs(params["base"], model.embed(params["manifold"]["embeddings"][tokens]))
         for decay, drive in zip(decays, drives, strict=True):
-            memories.append(_remember(params["latent"], memories[-1], exclusive_cell(memories[-1].base, decay, drive)))
+            base = model.base_cell(memories[-1].base, decay, drive)
+            memories.append(_remember(model, params["latent"], memories[-1], base))
         return self.logits(params, jnp.stack([it.base for it in memories[1:]])), memories[1:]
 
 
 @functools.partial(jax.jit, static_argnums=(0, 3))
-def roll_out(model: DLM, params: Params, tokens: Int[Array, " time"], steps: int) -> Rollout:
+def roll_out(model: "DLM", params: Params, tokens: Int[Array, " time"], steps: int) -> Rollout:
     """From every position at once, the latent part reads its own predictions in place of the base's states."""
     latent, states = params["latent"], model.base_states(params, tokens[:, None])
     truth = states[:, 0]
     start = Memory(truth, jnp.pad(truth, ((1, 0), (0, 0)))[:-1], model.latent_states(latent, states)[:, 0])
 
     def step(memory: Memory, ahead: Array) -> tuple[Memory, tuple[Array, ...]]:
-        prediction, target = cells.predict(latent, memory.latent, model.product), jnp.roll(truth, -ahead, axis=0)
+        prediction, target = model.predict(latent, memory.latent), jnp.roll(truth, -ahead, axis=0)
         known = (jnp.arange(len(truth)) + ahead < len(truth))[:, None]
         errors = (jnp.square(guess - target).mean(where=known) for guess in (prediction, truth))
-        return _remember(latent, memory, prediction), (*errors, prediction[-1])
+        return _remember(model, latent, memory, prediction), (*errors, prediction[-1])
 
     errors, copy_errors, beyond = jax.lax.scan(step, start, jnp.arange(1, steps + 1))[1]
     return Rollout(errors, copy_errors, truth.var(axis=0).mean(), beyond)
-
-
-Drafter = DraftingDLM

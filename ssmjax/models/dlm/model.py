@@ -1,8 +1,9 @@
-"""The DLM over whole sequences, arranged so that no matrix product is inside a scan."""
+"""The DLM. Each equation is one method, which training and decoding both call, and which a subclass can replace."""
 
 from collections.abc import Callable
-from dataclasses import asdict, dataclass, replace
-from typing import Any, Literal
+from contextvars import ContextVar
+from dataclasses import dataclass, replace
+from typing import Literal
 
 import jax
 import jax.numpy as jnp
@@ -10,20 +11,30 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
 from ssmjax.arrays import Params, Part, State
-from ssmjax.models.contract import LanguageModel
-from ssmjax.models.dlm import cells
-from ssmjax.models.dlm.denoiser import denoiser_plan
+from ssmjax.models.contract import Activations, LanguageModel
+from ssmjax.models.dlm import manifold
+from ssmjax.models.dlm.factored import Factored
+from ssmjax.models.dlm.foresight import Drafter, Memory, Rollout, roll_out
 from ssmjax.models.parameters import Parameter, Plan, constant, log_uniform, matrix, normal, zeros
-from ssmjax.ops.products import product
-from ssmjax.ops.scans import find_scan
+from ssmjax.ops.exclusive import exclusive_cell
+from ssmjax.ops.scans import Cell, find_scan
 from ssmjax.ops.segments import Segments
 from ssmjax.settings.validation import Count
 
+Vectors = Float[Array, "*positions width"]
 States = Float[Array, "time batch width"]
+
+_SOWN: ContextVar[dict[str, Array] | None] = ContextVar("sown", default=None)  # set only during `activations`
 
 
 @dataclass(frozen=True, kw_only=True)
 class DLM(LanguageModel):
+    """A manifold, a base, a latent predictor and an adapter.
+
+    To change one, subclass this and replace any method from `embed` to `adapt`. Each works on one position at a
+    time, whatever leading axes its arrays have. Only the two cells see a state, so no product is inside a scan.
+    """
+
     width: Count = 128
     rank: Count = 64
     latent_rank: Count | None = None  # none: the base's
@@ -46,8 +57,8 @@ class DLM(LanguageModel):
             **pair("bu", "bv", self.rank, first=width**0.5),
             **pair("cu", "cv", self.rank, first=0.5),
             **pair("du", "dv", self.rank, first=width**0.5),
-            **{name: Parameter((width, vocabulary), zeros) for name in ("vw", "rw")},
-            **{name: Parameter((vocabulary,), zeros) for name in ("vb", "rb")},
+            **{name: Parameter((width, vocabulary), zeros, token_axis=1) for name in ("vw", "rw")},
+            **{name: Parameter((vocabulary,), zeros, token_axis=0) for name in ("vb", "rb")},
         }
         latent = {
             "a": Parameter((width,), log_uniform(0.5, 8.0)),
@@ -67,17 +78,117 @@ class DLM(LanguageModel):
             "w2": matrix(adapter_width, width, gain=0),
             "b2": Parameter((width,), zeros),
         }
-        embeddings = Parameter((vocabulary, width), normal(width**-0.5))
-        manifold = {"embeddings": embeddings, "denoiser": denoiser_plan(width)}
-        return {"manifold": manifold, "base": base, "latent": latent, "adapter": adapter}
+        embeddings = Parameter((vocabulary, width), normal(width**-0.5), token_axis=0)
+        points = {"embeddings": embeddings, "denoiser": manifold.denoiser_plan(width)}
+        return {"manifold": points, "base": base, "latent": latent, "adapter": adapter}
+
+    def embed(self, rows: Vectors) -> Vectors:
+        """The points of the manifold for some rows of its table."""
+        return manifold.unit(rows)
+
+    def denoise(self, denoiser: Part, noisy: Vectors, level: Vectors, before: Vectors, after: Vectors) -> Vectors:
+        """A unit vector: the guess at the clean point, given the noise level's code and the two neighbours."""
+        joined = jnp.concatenate([noisy, before, after], axis=-1) * noisy.shape[-1] ** 0.5
+        hidden = jax.nn.relu(self.product(joined, denoiser["input"]) + level + denoiser["bias"])
+        return manifold.unit(self.product(hidden, denoiser["output"]))
+
+    def base_gate(self, base: Part, x: Vectors) -> Vectors:
+        """The notebook's delta: how much of its state the base forgets at the point `x`."""
+        return jnp.maximum(jax.nn.softplus(self.tanh_pair(x, base["du"], base["dv"]) - 3), 0.01)
+
+    def base_inputs(self, base: Part, x: Vectors) -> tuple[Vectors, Vectors]:
+        """The decay and the drive."""
+        delta = self.sow("base_gate", self.base_gate(base, x))
+        return jnp.exp(-delta * jnp.abs(base["a"])), self.tanh_pair(x, base["bu"], base["bv"])
+
+    base_cell = staticmethod(exclusive_cell)  # (state, decay, drive) -> state
+
+    def probes(self, base: Part, states: Vectors) -> tuple[Array, Array]:
+        """Logits of the next token and of the previous one. XLA drops whichever goes unused."""
+        z = Factored([jnp.tanh(self.product(states, base["cu"]))], [base["cv"]], self.precision)
+        return z @ base["vw"] + base["vb"], z @ base["rw"] + base["rb"]
+
+    def latent_gate(self, latent: Part, mixed: Factored) -> Array:
+        """The latent part's delta, with one channel or all. `mixed @ weight` is quicker than using `mixed.value`."""
+        return jnp.clip(jax.nn.softplus(mixed @ latent["vw"] + latent["vb"] - 3), 0.01, 1)
+
+    def latent_inputs(self, latent: Part, mixed: Factored) -> tuple[Vectors, Vectors]:
+        """The decay and the drive."""
+        force = self.product(jax.nn.softplus(mixed @ latent["bu"]), latent["bv"])
+        delta = self.sow("latent_gate", self.latent_gate(latent, mixed))
+        return jnp.exp(-delta * jnp.abs(latent["a"])), delta * force
+
+    latent_cell = staticmethod(exclusive_cell)
+
+    def predict(self, latent: Part, states: Vectors) -> Vectors:
+        """The latent part's guess at the base's next state."""
+        return self.product(states, latent["out_w"]) + latent["out_b"]
+
+    def adapt(self, adapter: Part, prediction: Vectors) -> Vectors:
+        hidden = jnp.tanh(self.product(prediction, adapter["w1"]) + adapter["b1"])
+        return prediction + self.product(hidden, adapter["w2"]) + adapter["b2"]
+
+    def tanh_pair(self, x: Vectors, u: Array, v: Array) -> Vectors:
+        return self.product(jnp.tanh(self.product(x, u)), v)
+
+    def sow(self, name: str, value: Array) -> Array:
+        """Returns `value`, and records it for `activations`. A cell runs inside a scan, and so cannot call this."""
+        if (sown := _SOWN.get()) is not None:
+            sown[name] = value
+        return value
+
+    @jax.named_scope("base")
+    def base_states(
+        self, params: Params, tokens: Int[Array, "time batch"], state: State = None, resets: Array | None = None
+    ) -> States:
+        inputs = self._recomputable(self._inputs_of_tokens)
+        decay, drive = inputs(params["base"], params["manifold"]["embeddings"], tokens)
+        return self._scan(self.base_cell, state, decay, drive, None if resets is None else 1.0 - resets[..., None])
+
+    @jax.named_scope("inputs")
+    def _inputs_of_tokens(self, base: Part, table: Array, tokens: Array) -> tuple[States, States]:
+        if len(table) > tokens.size or _SOWN.get() is not None:
+            return self.base_inputs(base, self.embed(table[tokens]))
+        # Both depend on the token alone, so a small vocabulary makes them two tables.
+        decays, drives = self.base_inputs(base, self.embed(table))
+        return decays[tokens], drives[tokens]
+
+    @jax.named_scope("latent")
+    def latent_states(self, latent: Part, base_states: States, memory: Memory | None = None) -> States:
+        """`memory` is where earlier tokens left the two parts."""
+        decay, drive = self._recomputable(self._inputs_of_states)(latent, base_states, memory)
+        return self._scan(self.latent_cell, memory and memory.latent, decay, drive, None)
+
+    @jax.named_scope("inputs")
+    def _inputs_of_states(self, latent: Part, x: States, memory: Memory | None) -> tuple[States, States]:
+        return self.latent_inputs(latent, self.mix(latent, x, memory))
+
+    def mix(self, latent: Part, x: States, memory: Memory | None) -> Factored:
+        """The notebook's m: each of the base's states, plus a low-rank function of each of the two before it."""
+        hidden = []
+        for name, delay in (("mu1", 2), ("mu2", 1)):
+            narrow = self.product(x, latent[name])  # delayed after this product, where there is least to copy
+            if memory is None:
+                delayed = jnp.pad(narrow, ((delay, 0), (0, 0), (0, 0)))
+            else:
+                earlier = jnp.stack([memory.one_back, memory.base][-delay:][: len(x)])
+                delayed = jnp.concatenate([self.product(earlier, latent[name]), narrow])
+            hidden.append(jax.nn.softplus(delayed[: len(x)]))
+        return Factored(hidden, [latent["mv1"], latent["mv2"]], self.precision, plus=x)
+
+    @jax.named_scope("scan")
+    def _scan(self, cell: Cell, state: State, decay: States, drive: States, keep: Array | None) -> States:
+        state = jnp.zeros_like(drive[0]) if state is None else state
+        if len(drive) == 1 and keep is None:  # decoding needs no loop
+            return cell(state, decay[0], drive[0])[None]
+        # The kernel's trial covers only the exclusive cell.
+        return find_scan(self.scan if cell is exclusive_cell else "lax", cell)(state, decay, drive, keep)
+
+    def _recomputable(self, function: Callable[..., tuple[Array, Array]]) -> Callable[..., tuple[Array, Array]]:
+        return jax.checkpoint(function) if self.rematerialize and _SOWN.get() is None else function
 
     def language_parts(self) -> tuple[str, ...]:
         return ("manifold", "base")
-
-    def drafter(self) -> Any:
-        from ssmjax.models.dlm.foresight import DraftingDLM
-
-        return DraftingDLM(**asdict(self))
 
     def scan_width(self) -> int:
         return self.width
@@ -95,66 +206,42 @@ class DLM(LanguageModel):
         resets: Bool[Array, "batch time"] | None = None,
         key: Array | None = None,
     ) -> tuple[Float[Array, "batch time width"], State]:
-        if tokens.shape[1] == 1 and resets is None:
-            x = cells.unit(params["manifold"]["embeddings"][tokens[:, 0]])
-            states = cells.base_cell(params["base"], state, x, self.product)[None]
-        else:
-            states = self.base_states(params, tokens.T, state, None if resets is None else resets.T)
-        states = states.swapaxes(0, 1)
+        states = self.base_states(params, tokens.T, state, None if resets is None else resets.T).swapaxes(0, 1)
         return states, Segments(tokens.shape, lengths).last(states, state)
 
+    @jax.named_scope("logits")
     def logits(self, params: Params, features: Float[Array, "*rows width"]) -> Float[Array, "*rows vocab"]:
         return self.probes(params["base"], features)[0]
 
-    @jax.named_scope("base")
-    def base_states(
-        self, params: Params, tokens: Int[Array, "time batch"], state: State = None, resets: Array | None = None
-    ) -> States:
-        @jax.named_scope("inputs")
-        def inputs(base: Part, embeddings: Array) -> tuple[Array, Array]:
-            if len(embeddings) > tokens.size:
-                return cells.base_inputs(base, cells.unit(embeddings[tokens]), self.product)
-            # Both depend on the token alone, so a small vocabulary makes them two tables.
-            decays, drives = cells.base_inputs(base, cells.unit(embeddings), self.product)
-            return decays[tokens], drives[tokens]
+    def activations(self, params: Params, tokens: Int[Array, "batch time"], state: State = None) -> Activations:
+        """It also runs the later parts that `params` has, from a fresh state, for the sake of what they sow."""
+        found = super().activations(params, tokens, state)
+        sown: dict[str, Array] = {}
+        outside = _SOWN.set(sown)
+        try:
+            states = self.base_states(params, tokens.T, state)
+            self.probes(params["base"], states)
+            if "latent" in params:
+                prediction = self.predict(params["latent"], self.latent_states(params["latent"], states))
+                if "adapter" in params:
+                    self.adapt(params["adapter"], prediction)
+        finally:
+            _SOWN.reset(outside)
+        return found._replace(sown=[{name: _batch_first(value, tokens) for name, value in sown.items()}])
 
-        decay, drive = self._recomputable(inputs)(params["base"], params["manifold"]["embeddings"])
-        keep = None if resets is None else 1.0 - resets[..., None]
-        with jax.named_scope("scan"):
-            return find_scan(self.scan)(jnp.zeros_like(drive[0]) if state is None else state, decay, drive, keep)
+    def drafter(self) -> Drafter:
+        return Drafter(dlm=self, vocabulary_size=self.vocabulary_size, precision=self.precision)
 
-    @jax.named_scope("logits")
-    def probes(self, base: Part, states: Array) -> tuple[Array, Array]:
-        """Logits of the next token and of the previous one. XLA drops whichever goes unused."""
-        if states.size <= base["cv"].size:
-            return cells.base_probes(base, states, self.product)
-        # With more positions than the rank, it is cheaper to multiply `cv` into the probes first.
-        hidden = jnp.tanh(self.product(states, base["cu"]))
-        forward, retro = (self.product(hidden, product(base["cv"], base[name])) for name in ("vw", "rw"))
-        return forward + base["vb"], retro + base["rb"]
+    def roll_out(self, params: Params, tokens: Int[Array, " time"], steps: int) -> Rollout:
+        return roll_out(self, params, tokens, steps)
 
-    @jax.named_scope("latent")
-    def latent_states(self, latent: Part, base_states: States) -> States:
-        decay, drive = self._recomputable(self._latent_inputs)(latent, base_states)
-        with jax.named_scope("scan"):
-            return find_scan(self.scan)(jnp.zeros_like(drive[0]), decay, drive, None)
+    def runs_as_the_notebook(self) -> bool:
+        """The notebook's files hold no code, so they would lose whatever a subclass changes."""
+        return type(self) is DLM
 
-    @jax.named_scope("inputs")
-    def _latent_inputs(self, latent: Part, x: States) -> tuple[States, States]:
-        # The mixed input m is only ever multiplied by `bu` and `vw`. Folding those into the mixers' second
-        # halves means that m, a full-width array, is never formed.
-        def mixer(name: str, delay: int) -> Array:
-            early = self.product(x, latent[name])
-            return jax.nn.softplus(jnp.pad(early, ((delay, 0), (0, 0), (0, 0)))[: len(x)])
 
-        mixers = jnp.concatenate([mixer("mu1", 2), mixer("mu2", 1)], axis=-1)
-        second_halves = jnp.concatenate([latent["mv1"], latent["mv2"]])
-
-        def mixed_times(weight: Array) -> Array:
-            return self.product(x, weight) + self.product(mixers, product(second_halves, weight))
-
-        force = self.product(jax.nn.softplus(mixed_times(latent["bu"])), latent["bv"])
-        return cells.latent_inputs(latent, mixed_times(latent["vw"]), force)
-
-    def _recomputable(self, function: Callable[..., tuple[Array, Array]]) -> Callable[..., tuple[Array, Array]]:
-        return jax.checkpoint(function) if self.rematerialize else function
+def _batch_first(value: Array, tokens: Int[Array, "batch time"]) -> Array:
+    """A value that is not one for each position, such as a weight, is repeated for each row."""
+    if jnp.shape(value)[:2] == tokens.shape[::-1]:
+        return value.swapaxes(0, 1)
+    return jnp.broadcast_to(value, (len(tokens), *jnp.shape(value)))
