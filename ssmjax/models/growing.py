@@ -1,19 +1,171 @@
-"""Weights for a model with more tokens or more positions, which computes much as the smaller one did."""
+"""Carries trained weights over to a changed model: one with more tokens or positions, other mixers, or other code."""
 
-from typing import Literal
+import dataclasses
+import inspect
+import re
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 
 from ssmjax import arrays
 from ssmjax.arrays import Params
 from ssmjax.models.contract import LanguageModel
+from ssmjax.models.mixers.registry import MIXERS, option_types
+from ssmjax.models.parameters import Parameter
+from ssmjax.settings import plugins
 
 
-def grown(params: Params, small: LanguageModel, large: LanguageModel, fill: Literal["mean", "wrap"]) -> Params:
-    """Every weight that the two models plan differently is filled up with its mean, or by repeating itself."""
-    weights, before, after = (arrays.flatten(it) for it in (params, small.plan(), large.plan()))
-    for name, weight in weights.items():
-        more = np.subtract(after[name].shape, before[name].shape)
-        if more.any():
-            weights[name] = np.pad(weight, [(0, it) for it in more], fill)
+class Transfer(NamedTuple):
+    """Each field goes by the weights' dotted names."""
+
+    kept: dict[str, np.ndarray]
+    missing: dict[str, Parameter]  # of the new model, and so to be drawn
+    dropped: dict[str, Parameter]  # of the old model
+
+
+def with_more_tokens(params: Params, model: LanguageModel, known: int, needed: int, rows: int) -> Params:
+    """Weights for `rows` tokens. Those from `known` to `needed` start as the mean of the known ones.
+
+    That hardly moves the odds of the others. The old rows past `known` were padding, which nothing has trained.
+    """
+    if (needed, rows) == (known, model.vocabulary_size):
+        return params
+    weights = arrays.flatten(params)
+    for name, axis in _axes_that_follow(model, "vocabulary_size", weights).items():
+        real, _, spare = np.split(weights[name], [known, needed], axis)
+        filled = np.concatenate([_resized(real, axis, needed, "mean"), spare], axis)
+        weights[name] = _resized(filled, axis, rows, "mean")
     return arrays.unflatten(weights)
+
+
+def with_more_positions(params: Params, model: LanguageModel, context: int) -> Params:
+    """New positions repeat the old ones."""
+    weights = arrays.flatten(params)
+    for name, axis in _axes_that_follow(model, "context", weights).items():
+        weights[name] = _resized(weights[name], axis, context, "wrap")
+    return arrays.unflatten(weights)
+
+
+def _axes_that_follow(model: Any, setting: str, names: Collection[str]) -> dict[str, int]:
+    """Found by planning a larger model, so that a plug-in has nothing to declare."""
+    larger = dataclasses.replace(model, **{setting: getattr(model, setting) + 1})
+    before, after = arrays.flatten(model.plan()), arrays.flatten(larger.plan())
+    growth = {name: np.subtract(after[name].shape, before[name].shape) for name in names}
+    return {name: int(more.argmax()) for name, more in growth.items() if more.sum() == 1}
+
+
+def _resized(weight: np.ndarray, axis: int, size: int, fill: Any) -> np.ndarray:
+    more = [(0, 0)] * weight.ndim
+    more[axis] = (0, max(0, size - weight.shape[axis]))
+    return np.split(np.pad(weight, more, fill), [size], axis)[0]
+
+
+def transfer(params: Params, old: LanguageModel, new: LanguageModel) -> Transfer:
+    """A weight is kept if the new model has one of its shape, in the same place, for the same purpose."""
+    weights, before, after = arrays.flatten(params), arrays.flatten(old.plan()), arrays.flatten(new.plan())
+    blocks = range(min(len(old.block_mixers()), len(new.block_mixers())))
+    replaced = {f"block_{n}" for n in blocks if not _has_same_mixer(old, new, n)}
+    usable = [name for name in weights if not (before[name].role == "mixer" and _part(name) in replaced)]
+    by_purpose = {_purpose(name, before[name]): name for name in usable}
+    # What the old run never had, such as a DLM's later parts, is left to the stages that train it.
+    absent_parts = old.plan().keys() - params.keys()
+    absent_groups = set(map(_group, before)) - set(map(_group, weights))
+
+    kept, missing, dropped = {}, {}, {name: before[name] for name in weights}
+    for name, planned in after.items():
+        origin = by_purpose.get(_purpose(name, planned))
+        # An imported weight may have a size of its own, which stays unless the plan has changed.
+        if origin and planned.shape in (weights[origin].shape, before[origin].shape):
+            kept[name] = weights[origin]
+            dropped.pop(origin, None)
+        elif _part(name) not in absent_parts and _group(name) not in absent_groups:
+            missing[name] = planned
+    return Transfer(kept, missing, dropped)
+
+
+def _part(name: str) -> str:
+    return name.partition(".")[0]
+
+
+def _group(name: str) -> str:
+    return name.rpartition(".")[0]
+
+
+def _purpose(name: str, parameter: Parameter) -> tuple[str, bool, str]:
+    """A name without what depends on the mixer's own: a plug-in's prefix, and the label of the norm before it."""
+    part, _, rest = name.partition(".")
+    if parameter.role == "mixer":
+        return part, True, rest.removeprefix("mixer.")
+    return part, False, re.sub(r"^(?!mlp_)[^.]+_norm\.", "mixer_norm.", rest) if parameter.role == "norms" else rest
+
+
+def _has_same_mixer(old: Any, new: Any, block: int) -> bool:
+    """Whether one block's mixer is the same in both models, or a subclass, or a copy under another name."""
+    names = [model.block_mixers()[block] for model in (old, new)]
+    mixers = [model.built_mixers()[block] for model in (old, new)]
+    states = [_state_shapes(mixer) for mixer in mixers]
+    if old.heads != new.heads and states[0] != states[1]:  # the same matrix would be cut into other heads
+        return False
+    first, second = (plugins.resolve("mixer", name, MIXERS) for name in names)
+    are_built_in = all(name in MIXERS for name in names)
+    if names[0] == names[1] or (not are_built_in and (descends(first, second) or descends(second, first))):
+        return True
+    # A copy shares no class with its original, so it is known by its weights and its state.
+    shapes = [_mixer_shapes(model, block) for model in (old, new)]
+    shared = shapes[0].keys() & shapes[1].keys()
+    return (
+        2 * len(shared) > max(map(len, shapes))
+        and all(shapes[0][name] == shapes[1][name] for name in shared)
+        and (states[0].keys() <= states[1].keys() or states[1].keys() <= states[0].keys())
+    )
+
+
+def _mixer_shapes(model: LanguageModel, block: int) -> dict[Any, tuple[int, ...]]:
+    plan = arrays.flatten(model.plan()[f"block_{block}"], f"block_{block}.")
+    return {_purpose(name, it): it.shape for name, it in plan.items() if it.role == "mixer"}
+
+
+def _state_shapes(mixer: Any) -> dict[str, tuple[int, ...]]:
+    leaves = jax.tree.leaves_with_path(jax.eval_shape(lambda: mixer.initial_state(1)))
+    return {jax.tree_util.keystr(path).replace("['mixer']", ""): leaf.shape for path, leaf in leaves}
+
+
+def descends(child: Any, parent: Any) -> bool:
+    """As `issubclass`, but by name, because a run loads its own copy of a plug-in's file."""
+    return inspect.isclass(child) and inspect.isclass(parent) and parent.__name__ in lineage(child)
+
+
+def lineage(kind: type) -> set[str]:
+    """The names of a class and of those that it builds on, without the abstract ones."""
+    return {it.__name__ for it in kind.__mro__ if not inspect.isabstract(it)} - {"object", "ABC"}
+
+
+def with_other_mixers(settings: Mapping[str, Any], old: Any, names: Sequence[str]) -> dict[str, Any]:
+    """The settings of the stack `old`, made to suit the mixers `names`. A block that has an MLP keeps it."""
+    if tuple(names) == old.mixer_names():
+        return dict(settings)
+    replaced: dict[str, list[str]] = {name: [] for name in names}
+    for block, before in enumerate(old.block_mixers()):
+        replaced[names[block % len(names)]].append(before)
+    without_mlp = [name for name in old.without_mlp if name in MIXERS and name not in names]
+    without_mlp += [name for name, before in replaced.items() if not any(map(old.has_mlp, before or [name]))]
+    others = {key: value for key, value in settings.items() if key != "recurrence"}  # which `names` replaces
+    return others | {"without_mlp": without_mlp, "mixer_options": _inherited(settings["mixer_options"], replaced)}
+
+
+def _inherited(options: Mapping[str, Any], replaced: Mapping[str, list[str]]) -> dict[str, Any]:
+    """The options that the new mixers take. A copy or a subclass takes over those of the mixer that it replaces."""
+    inherited = {}
+    for name, before in replaced.items():
+        takes = option_types(name).keys()
+        inherited |= {key: value for key, value in options.items() if key in takes}
+        for origin in [*before, name]:
+            if _short_name(origin) in options and option_types(origin).keys() <= takes:
+                inherited[_short_name(name)] = options[_short_name(origin)]
+    return inherited
+
+
+def _short_name(mixer: str) -> str:
+    return mixer.rpartition(":")[2]

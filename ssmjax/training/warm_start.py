@@ -1,9 +1,11 @@
-"""`--init-from`: a run takes over another's model and tokenizer, and enlarges them where it needs to."""
+"""`--init-from`: a run starts with another's tokenizer, and with every weight that fits its own model."""
 
 import dataclasses
 import json
-from collections.abc import Collection
+from collections.abc import Mapping
+from typing import Any
 
+from ssmjax import arrays
 from ssmjax.arrays import Params
 from ssmjax.data import corpus, mixture
 from ssmjax.data.chat import with_chat_format
@@ -12,65 +14,139 @@ from ssmjax.data.tokenizers.extending import extends, inheriting, with_character
 from ssmjax.data.tokenizers.simple import CharacterTokenizer
 from ssmjax.errors import UserError
 from ssmjax.inference.trained import TrainedModel
-from ssmjax.models.growing import grown
-from ssmjax.models.registry import build_model, model_settings
+from ssmjax.models import growing
+from ssmjax.models.contract import LanguageModel
+from ssmjax.models.parameters import draw
+from ssmjax.models.registry import MODELS, build_model, model_settings
 from ssmjax.objectives.chat import Chat
 from ssmjax.objectives.registry import build_objective
 from ssmjax.reporting import Reporter
+from ssmjax.settings import plugins, recipes
 from ssmjax.settings.schema import Settings
+from ssmjax.training import drawn_weights
 
 
 def warm_start(
-    settings: Settings, source: TrainedModel, changed: Collection[str], reporter: Reporter, will_train: bool = True
+    settings: Settings, source: TrainedModel, changes: Mapping[str, Any], reporter: Reporter, will_train: bool = True
 ) -> tuple[Settings, Tokenizer, Params]:
-    """The settings, tokenizer and weights to start from. `changed` holds the keys that the user set."""
+    """The settings, tokenizer and weights to start from. `changes` are the user's own settings, with dotted keys."""
     of_examples = [it.name for it in settings.stages if not build_objective(it).reads_text]
-    if "seq_len" in changed and len(of_examples) == len(settings.stages):
+    if "seq_len" in changes and len(of_examples) == len(settings.stages):
         raise UserError("Examples have no --seq-len. For decisions or chat, use --set objective.context_tokens=N.")
     # Evaluating their run on text does need a window.
     stages = tuple(
         dataclasses.replace(it, seq_len=source.window) if it.name in of_examples else it for it in settings.stages
     )
-    settings = dataclasses.replace(settings, model=_model(settings, source, changed), stages=stages)
-    tokenizer = _tokenizer(settings, source, "data.tokenizer" in changed, reporter)
+    settings = _with_model(dataclasses.replace(settings, stages=stages), source, changes)
+    tokenizer = _tokenizer(settings, source, "data.tokenizer" in changes, reporter)
     if new := tokenizer.vocabulary_size - source.tokenizer.vocabulary_size:
         reporter.note(f"The vocabulary gains {new:,} tokens, and so has {tokenizer.vocabulary_size:,}.")
 
-    model, weights = source.model, source.params
+    model = build_model(settings, 1)
     sizes = {"vocabulary_size": max(model.vocabulary_size, tokenizer.vocabulary_size)}
-    if (limit := model.context_limit()) and "context" in settings.model:
-        may_grow = "context" in model.adjustable or any(key.endswith("seq_len") for key in changed)
-        windows = [it.seq_len for it in stages if may_grow and "model.context" not in changed]
-        sizes["context"] = max([build_model(settings, 1).context, *windows])  # type: ignore[attr-defined]
-        if sizes["context"] < limit and "context" not in model.adjustable:
-            raise UserError(f"--init-from has a model.context of {limit}, which can only grow. Leave that setting out.")
-        if sizes["context"] > limit:
-            reporter.note(f"The context grows from {limit:,} to {sizes['context']:,} tokens.")
-    # A new token starts as the mean of the others, which hardly moves their odds. New positions repeat the old ones.
-    for name, size in sizes.items():
-        larger = dataclasses.replace(model, **{name: size})  # type: ignore[arg-type]
-        model, weights = larger, grown(weights, model, larger, "wrap" if name == "context" else "mean")
+    if model.context_limit() and "context" in settings.model:
+        sizes["context"] = _context(settings, model, source.model, changes, reporter)
+    model = dataclasses.replace(model, **sizes)  # type: ignore[arg-type]
     data = dataclasses.replace(settings.data, tokenizer=source.settings.data.tokenizer)
-    return dataclasses.replace(settings, model=settings.model | sizes, data=data), tokenizer, weights
+    settings = dataclasses.replace(settings, model=settings.model | sizes, data=data)
 
-
-def _model(settings: Settings, source: TrainedModel, changed: Collection[str]) -> dict:
-    theirs, ours = source.settings, settings.model
-    if ours.get("name", theirs.model["name"]).rpartition(":")[2] != theirs.model["name"].rpartition(":")[2]:
+    found = growing.transfer(*_grown(source, tokenizer, sizes), model)
+    if found.missing and not any(weight.ndim > 1 for weight in found.kept.values()):
         raise UserError(
-            f"--init-from holds a {theirs.model['name']} model, but the recipe trains a {ours['name']} one. "
-            "Choose a recipe for that model."
+            f"No matrix of --init-from fits this model, because of {_differences(source, model)}. "
+            "Leave that setting out, or leave --init-from out to train a new model."
         )
-    model = json.loads(json.dumps(model_settings(theirs, source.model)))  # with the settings that it predates
-    changed = {".".join(key.split(".")[:2]) for key in changed}
-    for name, value in ours.items():
-        if name == "context" and name in model and (source.model.context_limit() or name in source.model.adjustable):
-            model[name] = value if "model.context" in changed else model[name]  # a recipe's own would shorten it
-        elif name in source.model.adjustable or name not in model:
-            model[name] = value
-        elif f"model.{name}" in changed and str(value).lower() != str(model[name]).lower():
-            raise UserError(f"--init-from fixes model.{name} at {model[name]}. Leave that setting out.")
-    return model
+    if will_train and not settings.allow_untrained:
+        drawn_weights.check_trained(found.missing, settings, model)
+    if settings.model["name"] != source.settings.model["name"] or any(key.startswith("model.") for key in changes):
+        drawn_weights.report(found, model, reporter)
+    return settings, tokenizer, draw(arrays.unflatten(found.missing), settings.seed, arrays.unflatten(found.kept))
+
+
+def _with_model(settings: Settings, source: TrainedModel, changes: Mapping[str, Any]) -> Settings:
+    """The source's model, with what the recipe may adjust, and then with all that the user has set."""
+    name = _model_name(settings, source, is_chosen="model.name" in changes)
+    model = json.loads(json.dumps(model_settings(source.settings, source.model)))
+    for key, value in settings.model.items():
+        if key != "name" and f"model.{key}" not in changes and _is_left_to_the_recipe(source, key, value):
+            model[key] = value
+    for key in ("recurrence", "mixers"):
+        if f"model.{key}" in changes and source.model.block_mixers() and (names := settings.model[key]):
+            model = growing.with_other_mixers(model, source.model, [names] if key == "recurrence" else names)
+    fields = getattr(plugins.resolve("model", name, MODELS), "__dataclass_fields__", ())
+    model = {"name": name} | {key: value for key, value in model.items() if key in fields}
+    own = {key: value for key, value in changes.items() if key.startswith("model.") and key != "model.name"}
+    return recipes.change(dataclasses.replace(settings, model=model), own)
+
+
+def _model_name(settings: Settings, source: TrainedModel, is_chosen: bool) -> str:
+    """A recipe's model gives way to the source's, unless it is a subclass that the source is not."""
+    theirs = source.settings.model["name"]
+    ours = settings.model.get("name", theirs)
+    old, new = type(source.model), plugins.resolve("model", ours, MODELS)
+    if not is_chosen and growing.descends(old, new):
+        return theirs
+    if not isinstance(new, type) or growing.lineage(old) & growing.lineage(new):
+        return ours
+    if not is_chosen:
+        raise UserError(
+            f"--init-from holds a {theirs} model, but the recipe trains a {ours} one. Choose a recipe for that model."
+        )
+    if issubclass(new, tuple(MODELS.values())):
+        raise UserError(
+            f"--init-from holds a {theirs} model, whose weights mean nothing to a {ours} one. "
+            f"Set model to {theirs} or a subclass of it, or leave --init-from out to train a new model."
+        )
+    return ours
+
+
+def _is_left_to_the_recipe(source: TrainedModel, key: str, value: Any) -> bool:
+    old = source.model
+    if key == "context" and hasattr(old, key):  # a recipe's own would shorten it
+        return False
+    if key in old.adjustable or key not in {field.name for field in dataclasses.fields(old)}:
+        return True
+    if key in source.settings.model or old.plan().keys() == source.params.keys():
+        return False
+    # An import of the first parts alone leaves open whatever shapes only the others.
+    before, after = (arrays.flatten(it.plan()) for it in (old, dataclasses.replace(old, **{key: value})))
+    reshaped = {name.partition(".")[0] for name, it in after.items() if it.shape != before.get(name, it).shape}
+    return bool(reshaped) and reshaped.isdisjoint(source.params)
+
+
+def _context(settings: Settings, model: Any, old: LanguageModel, changes: Mapping[str, Any], reporter: Reporter) -> int:
+    """For a model that has a limit."""
+    limit, context = old.context_limit(), model.context
+    window = max((stage.seq_len for stage in settings.stages), default=context)
+    if "model.context" not in changes:
+        if not limit and all(build_objective(stage).reads_text for stage in settings.stages):
+            context = window  # its first attention starts as a new model's does
+        elif "context" in old.adjustable or any(key.endswith("seq_len") for key in changes):
+            context = max(context, window)
+    if limit and context < limit and "context" not in old.adjustable:
+        raise UserError(f"--init-from has a model.context of {limit}, which can only grow. Leave that setting out.")
+    if limit and context > limit:
+        reporter.note(f"The context grows from {limit:,} to {context:,} tokens.")
+    return context
+
+
+def _grown(source: TrainedModel, tokenizer: Tokenizer, sizes: Mapping[str, Any]) -> tuple[Params, LanguageModel]:
+    """The source's weights and model, at the new model's numbers of tokens and positions."""
+    known, rows = source.tokenizer.vocabulary_size, sizes["vocabulary_size"]
+    weights = growing.with_more_tokens(source.params, source.model, known, tokenizer.vocabulary_size, rows)
+    model = dataclasses.replace(source.model, vocabulary_size=rows)
+    if "context" in sizes and getattr(model, "context", sizes["context"]) != sizes["context"]:
+        weights = growing.with_more_positions(weights, model, sizes["context"])
+        model = dataclasses.replace(model, **sizes)
+    return weights, model
+
+
+def _differences(source: TrainedModel, model: LanguageModel) -> str:
+    before, after = dataclasses.asdict(source.model), model_settings(source.settings, model)
+    if before.get("width") != after.get("width"):
+        return f"model.width, which it has at {before.get('width')}"
+    changed = [f"model.{key}" for key, value in after.items() if before.get(key, value) != value]
+    return ", ".join(changed) or "model.name"
 
 
 def _tokenizer(settings: Settings, source: TrainedModel, is_named: bool, reporter: Reporter) -> Tokenizer:
