@@ -19,8 +19,8 @@ from ssmjax.errors import UserError
 from ssmjax.inference.decoding import states_that_fit
 from ssmjax.inference.drafting import Drafted, sample_with_drafts
 from ssmjax.inference.holding import hold
-from ssmjax.inference.sampling import REPLY_TOKENS, Sampling, complete, generate, reply
-from ssmjax.inference.turns import Turns
+from ssmjax.inference.prefix_cache import PrefixCache
+from ssmjax.inference.sampling import REPLY_TOKENS, Sampling, complete, generate, reply, sampling_for
 from ssmjax.models.contract import Activations, LanguageModel
 from ssmjax.models.dlm.foresight import Rollout
 from ssmjax.models.registry import MODELS, model_settings
@@ -29,7 +29,6 @@ from ssmjax.runs.manifest import IMPORTED
 from ssmjax.runs.snapshots import Progress
 from ssmjax.settings import plugins
 from ssmjax.settings.schema import Settings
-from ssmjax.settings.validation import build
 
 _DEFAULT_WINDOW = 128
 _LONGEST_ROLLOUT, _MOST_STEPS = 100_000, 1000
@@ -94,16 +93,19 @@ class TrainedModel:
         self,
         prompt: str = "",
         *,
-        max_tokens: int = 200,
-        temperature: float = 0.8,
+        max_tokens: int | None = None,
+        temperature: float | None = None,
         top_k: int | None = None,
         top_p: float | None = None,
         min_p: float | None = None,
         repetition_penalty: float | None = None,
-        stop: str | Sequence[str] = (),
+        stop: str | Sequence[str] | None = None,
         seed: int | None = None,
     ) -> str:
         """The continuation of `prompt`, without the prompt.
+
+        An option that is left out has the model's own default, if it was imported with one. Otherwise `max_tokens`
+        is 200 and `temperature` is 0.8.
 
         Args:
             max_tokens: The most tokens to generate. An end-of-text token also ends the text.
@@ -115,40 +117,40 @@ class TrainedModel:
             stop: End before this text, or before any of these.
             seed: The same seed gives the same text.
         """
-        return complete(self.model, self.language_params, self.tokenizer, [prompt], _sampling(locals()))[0]
+        return complete(self.model, self.language_params, self.tokenizer, [prompt], self._sampling(locals()))[0]
 
     def sample_many(
         self,
         prompts: Sequence[str],
         *,
-        max_tokens: int = 200,
-        temperature: float = 0.8,
+        max_tokens: int | None = None,
+        temperature: float | None = None,
         top_k: int | None = None,
         top_p: float | None = None,
         min_p: float | None = None,
         repetition_penalty: float | None = None,
-        stop: str | Sequence[str] = (),
+        stop: str | Sequence[str] | None = None,
         seed: int | None = None,
     ) -> list[str]:
         """The continuations of several prompts, generated as one batch. `sample` describes the options."""
         prompts = [prompts] if isinstance(prompts, str) else prompts
-        return complete(self.model, self.language_params, self.tokenizer, prompts, _sampling(locals()))
+        return complete(self.model, self.language_params, self.tokenizer, prompts, self._sampling(locals()))
 
     def stream(
         self,
         prompt: str = "",
         *,
-        max_tokens: int = 200,
-        temperature: float = 0.8,
+        max_tokens: int | None = None,
+        temperature: float | None = None,
         top_k: int | None = None,
         top_p: float | None = None,
         min_p: float | None = None,
         repetition_penalty: float | None = None,
-        stop: str | Sequence[str] = (),
+        stop: str | Sequence[str] | None = None,
         seed: int | None = None,
     ) -> Iterator[str]:
         """What `sample` returns for the same options, in pieces as they are generated."""
-        pieces = generate(self.model, self.language_params, self.tokenizer, [prompt], _sampling(locals()))
+        pieces = generate(self.model, self.language_params, self.tokenizer, [prompt], self._sampling(locals()))
         return (piece for _, piece in pieces)
 
     def chat(self, messages: str | Sequence[Mapping[str, str]], **options: Any) -> str:
@@ -160,15 +162,15 @@ class TrainedModel:
 
     def stream_chat(self, messages: str | Sequence[Mapping[str, str]], **options: Any) -> Iterator[str]:
         """What `chat` returns, in pieces as they are generated."""
-        sampling = build(Sampling, {"max_tokens": REPLY_TOKENS} | options)
+        sampling = sampling_for(self.tokenizer, options, max_tokens=REPLY_TOKENS)
         prompt = prompt_ids(self.tokenizer, read_messages(messages), limit := self.model.context_limit())
         sampling = sampling.within(limit, len(prompt))
-        return reply(self.model, self.language_params, self.tokenizer, prompt, sampling, self._turns)
+        return reply(self.model, self.language_params, self.tokenizer, prompt, sampling, self._prefixes)
 
     def draft(self, prompt: str = "", **options: Any) -> Drafted:
         """A DLM's `sample`, with its options, decoded with the adapter's drafts. Also says what those gained."""
         model, params = self._with_later_parts("Drafting", "drafter", "latent", "adapter")
-        return sample_with_drafts(model, params, self.tokenizer, prompt, build(Sampling, options))
+        return sample_with_drafts(model, params, self.tokenizer, prompt, sampling_for(self.tokenizer, options))
 
     def roll_out(self, text: str, steps: int = 8) -> Rollout:
         """Run a DLM's latent part on its own predictions for `steps`, from every position of `text`.
@@ -216,8 +218,8 @@ class TrainedModel:
         return hold(self.model, {name: self.params[name] for name in parts})
 
     @cached_property
-    def _turns(self) -> Turns:
-        return Turns(int(states_that_fit(self.model) > 2))
+    def _prefixes(self) -> PrefixCache:
+        return PrefixCache(int(states_that_fit(self.model) > 2))
 
     def _with_later_parts(self, use: str, method: str, *parts: str) -> tuple[Any, Params]:
         if not hasattr(self.model, method):
@@ -226,9 +228,9 @@ class TrainedModel:
             raise UserError(f"{use} needs the {' and '.join(missing)}, which this run lacks. Train that first.")
         return self.model, self.language_params | jax.device_put({name: self.params[name] for name in parts})
 
-
-def _sampling(arguments: Mapping[str, Any]) -> Sampling:
-    return build(Sampling, {name: it for name, it in arguments.items() if name in Sampling.__dataclass_fields__})
+    def _sampling(self, arguments: Mapping[str, Any]) -> Sampling:
+        options = {name: value for name, value in arguments.items() if name in Sampling.__dataclass_fields__}
+        return sampling_for(self.tokenizer, options)
 
 
 def _checked_params(params: Params, model: LanguageModel, before: Collection[str]) -> Params:

@@ -3,9 +3,9 @@
 import dataclasses
 from collections.abc import Collection
 
-from ssmjax.models.registry import build_model
-from ssmjax.models.stack import Stack
+from ssmjax.models.registry import MODELS, build_model
 from ssmjax.objectives.registry import build_objective
+from ssmjax.settings import plugins
 from ssmjax.settings.schema import Settings
 
 
@@ -14,10 +14,14 @@ def with_trained_context(settings: Settings, changed: Collection[str]) -> Settin
     has_new_window = any(key.rpartition(".")[2] == "seq_len" for key in changed)
     if "model.context" in changed or ("context" in settings.model and not has_new_window):
         return settings
-    if "name" not in settings.model or not all(build_objective(it).reads_text for it in settings.stages):
+    if "name" not in settings.model or not settings.stages:
         return settings
-    model = build_model(settings, 1)
-    if not (isinstance(model, Stack) and model.context_limit() == model.context):
+    if not all(build_objective(it).reads_text for it in settings.stages):
         return settings
-    window = max((it.seq_len for it in settings.stages), default=model.context)
-    return dataclasses.replace(settings, model=settings.model | {"context": window})
+    if "context" not in getattr(plugins.resolve("model", settings.model["name"], MODELS), "__dataclass_fields__", ()):
+        return settings
+    window = max(it.seq_len for it in settings.stages)
+    if window == settings.model.get("context"):
+        return settings
+    fitted = dataclasses.replace(settings, model=settings.model | {"context": window})
+    return fitted if build_model(fitted, 1).is_limited_by_context() else settings
