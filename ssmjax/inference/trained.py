@@ -18,12 +18,12 @@ from ssmjax.data.tokenizers import Tokenizer
 from ssmjax.errors import UserError
 from ssmjax.inference.decoding import states_that_fit
 from ssmjax.inference.drafting import Drafted, sample_with_drafts
-from ssmjax.inference.holding import hold
 from ssmjax.inference.prefix_cache import PrefixCache
 from ssmjax.inference.sampling import REPLY_TOKENS, Sampling, complete, generate, reply, sampling_for
 from ssmjax.models.contract import Activations, LanguageModel
 from ssmjax.models.dlm.foresight import Rollout
 from ssmjax.models.registry import MODELS, model_settings
+from ssmjax.models.storage import cast_for_decoding
 from ssmjax.runs.folder import RunFolder, describe_run
 from ssmjax.runs.manifest import IMPORTED
 from ssmjax.runs.snapshots import Progress
@@ -215,7 +215,7 @@ class TrainedModel:
         parts = self.model.language_parts()
         if missing := [name for name in parts if name not in self.params]:
             raise UserError(f"This run cannot produce text without its {', '.join(missing)}. Train that first.")
-        return hold(self.model, {name: self.params[name] for name in parts})
+        return cast_for_decoding(self.model, {name: self.params[name] for name in parts})
 
     @cached_property
     def _prefixes(self) -> PrefixCache:

@@ -53,7 +53,7 @@ def test_two_files_are_enough_to_sample_score_and_train_on(cli, tmp_path, corpus
 
     train = ("train", "--init-from", run, "--data", corpus, "--steps", 2, "--seq-len", 8, "--out", tmp_path / "r")
     assert "builds on latent" in cli(*train, "--stage", "adapter", status=2).err
-    assert "fixes model.width at 16" in cli(*train, "--set", "model.width=32", status=2).err
+    assert "model.width, which it has at 16" in cli(*train, "--set", "model.width=32", status=2).err
     assert "own tokenizer" in cli(*train, "--tokenizer", "char", status=2).err
     cli(*train, "--stage", "latent", "--set", "samples.tokens=0")
     assert ssmjax.load(tmp_path / "r").params["latent"]["out_w"].shape == (16, 16)

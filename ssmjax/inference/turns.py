@@ -1,3 +1,0 @@
-from ssmjax.inference.prefix_cache import PrefixCache
-
-Turns = PrefixCache
