@@ -16,6 +16,7 @@ from ssmjax.data.chat import prompt_ids, read_messages
 from ssmjax.data.counts import HeldOut
 from ssmjax.data.tokenizers import Tokenizer
 from ssmjax.errors import UserError
+from ssmjax.formats.conversations import offered_tools
 from ssmjax.inference.decoding import states_that_fit
 from ssmjax.inference.drafting import Drafted, sample_with_drafts
 from ssmjax.inference.prefix_cache import PrefixCache
@@ -29,6 +30,8 @@ from ssmjax.runs.manifest import IMPORTED
 from ssmjax.runs.snapshots import Progress
 from ssmjax.settings import plugins
 from ssmjax.settings.schema import Settings
+
+Objects = Sequence[Mapping[str, Any]]
 
 _DEFAULT_WINDOW = 128
 _LONGEST_ROLLOUT, _MOST_STEPS = 100_000, 1000
@@ -153,19 +156,24 @@ class TrainedModel:
         pieces = generate(self.model, self.language_params, self.tokenizer, [prompt], self._sampling(locals()))
         return (piece for _, piece in pieces)
 
-    def chat(self, messages: str | Sequence[Mapping[str, str]], **options: Any) -> str:
+    def chat(self, messages: str | Objects, *, tools: Objects | None = None, **options: Any) -> str:
         """The assistant's reply to a user's text, or to a list of `{"role": ..., "content": ...}`.
 
         It takes the options of `sample`. If the messages go on from those of the last call, only the new ones are read.
+        A last message of the assistant is continued. `tools` go to the chat template, and a call comes back as the
+        text that the model wrote.
         """
-        return "".join(self.stream_chat(messages, **options))
+        return "".join(self.stream_chat(messages, tools=tools, **options))
 
-    def stream_chat(self, messages: str | Sequence[Mapping[str, str]], **options: Any) -> Iterator[str]:
+    def stream_chat(self, messages: str | Objects, *, tools: Objects | None = None, **options: Any) -> Iterator[str]:
         """What `chat` returns, in pieces as they are generated."""
         sampling = sampling_for(self.tokenizer, options, max_tokens=REPLY_TOKENS)
-        prompt = prompt_ids(self.tokenizer, read_messages(messages), limit := self.model.context_limit())
+        turns = read_messages(messages)
+        limit = self.model.context_limit()
+        prompt = prompt_ids(self.tokenizer, turns, limit, tools=offered_tools({"tools": tools}))
         sampling = sampling.within(limit, len(prompt))
-        return reply(self.model, self.language_params, self.tokenizer, prompt, sampling, self._prefixes)
+        continues = turns[-1].role == "assistant"
+        return reply(self.model, self.language_params, self.tokenizer, prompt, sampling, self._prefixes, continues)
 
     def draft(self, prompt: str = "", **options: Any) -> Drafted:
         """A DLM's `sample`, with its options, decoded with the adapter's drafts. Also says what those gained."""
@@ -200,7 +208,7 @@ class TrainedModel:
         if len(tokens) > (limit := self.model.context_limit() or len(tokens)):
             raise UserError(f"This model reads at most {limit:,} tokens, not {len(tokens):,}. Give a shorter text.")
         params = self.params | self.language_params  # a DLM's later parts may sow too
-        found = jax.tree.map(lambda x: np.asarray(x)[0], _activations(self.model, params, tokens[None]))
+        found = jax.tree.map(_only_row, _activations(self.model, params, tokens[None]))
         return found._replace(logits=found.logits[:, : self.tokenizer.vocabulary_size])
 
     @property
@@ -231,6 +239,11 @@ class TrainedModel:
     def _sampling(self, arguments: Mapping[str, Any]) -> Sampling:
         options = {name: value for name, value in arguments.items() if name in Sampling.__dataclass_fields__}
         return sampling_for(self.tokenizer, options)
+
+
+def _only_row(batch: jax.Array) -> np.ndarray:
+    """A sown value may have no batch axis."""
+    return np.asarray(batch)[0] if batch.shape[:1] == (1,) else np.asarray(batch)
 
 
 def _checked_params(params: Params, model: LanguageModel, before: Collection[str]) -> Params:

@@ -1,5 +1,6 @@
 """Carries trained weights over to a changed model: one with more tokens or positions, other mixers, or other code."""
 
+import copy
 import dataclasses
 import inspect
 import re
@@ -12,7 +13,9 @@ import numpy as np
 from ssmjax import arrays
 from ssmjax.arrays import Params
 from ssmjax.models.contract import LanguageModel
-from ssmjax.models.mixers.registry import MIXERS, option_types
+from ssmjax.models.mixers.base import Mixer
+from ssmjax.models.mixers.options import options_for
+from ssmjax.models.mixers.registry import MIXERS, option_types, short_name
 from ssmjax.models.parameters import Parameter
 from ssmjax.settings import plugins
 
@@ -108,11 +111,12 @@ def _has_same_mixer(old: Any, new: Any, block: int) -> bool:
     states = [_state_shapes(mixer) for mixer in mixers]
     if old.heads != new.heads and states[0] != states[1]:  # the same matrix would be cut into other heads
         return False
-    first, second = (plugins.resolve("mixer", name, MIXERS) for name in names)
-    are_built_in = all(name in MIXERS for name in names)
-    if names[0] == names[1] or (not are_built_in and (descends(first, second) or descends(second, first))):
+    if names[0] == names[1] or mixers[0].label == mixers[1].label != Mixer.label:
         return True
-    # A copy shares no class with its original, so it is known by its weights and its state.
+    first, second = (plugins.resolve("mixer", name, MIXERS) for name in names)
+    if not MIXERS.keys() >= set(names) and (descends(first, second) or descends(second, first)):
+        return True
+    # A copy under another label is known by its weights and its state.
     shapes = [_mixer_shapes(model, block) for model in (old, new)]
     shared = shapes[0].keys() & shapes[1].keys()
     return (
@@ -146,26 +150,19 @@ def with_other_mixers(settings: Mapping[str, Any], old: Any, names: Sequence[str
     """The settings of the stack `old`, made to suit the mixers `names`. A block that has an MLP keeps it."""
     if tuple(names) == old.mixer_names():
         return dict(settings)
-    replaced: dict[str, list[str]] = {name: [] for name in names}
+    replaced: dict[str, list[str]] = {}  # each new mixer -> the old ones whose blocks it takes
     for block, before in enumerate(old.block_mixers()):
-        replaced[names[block % len(names)]].append(before)
-    without_mlp = [name for name in old.without_mlp if name in MIXERS and name not in names]
-    without_mlp += [name for name, before in replaced.items() if not any(map(old.has_mlp, before or [name]))]
-    others = {key: value for key, value in settings.items() if key != "recurrence"}  # which `names` replaces
-    return others | {"without_mlp": without_mlp, "mixer_options": _inherited(settings["mixer_options"], replaced)}
-
-
-def _inherited(options: Mapping[str, Any], replaced: Mapping[str, list[str]]) -> dict[str, Any]:
-    """The options that the new mixers take. A copy or a subclass takes over those of the mixer that it replaces."""
-    inherited = {}
-    for name, before in replaced.items():
-        takes = option_types(name).keys()
-        inherited |= {key: value for key, value in options.items() if key in takes}
-        for origin in [*before, name]:
-            if _short_name(origin) in options and option_types(origin).keys() <= takes:
-                inherited[_short_name(name)] = options[_short_name(origin)]
-    return inherited
-
-
-def _short_name(mixer: str) -> str:
-    return mixer.rpartition(":")[2]
+        replaced.setdefault(names[block % len(names)], []).append(before)
+    without_mlp = [name for name in old.without_mlp if name in MIXERS or name in map(short_name, names)]
+    options = dict(settings["mixer_options"])
+    for name, predecessors in replaced.items():
+        label = getattr(plugins.resolve("mixer", name, MIXERS), "label", None)
+        without_mlp = [other for other in without_mlp if other not in (short_name(name), label)]
+        if not any(map(old.has_mlp, predecessors)):
+            without_mlp.append(short_name(name))
+        # A copy or a subclass needs its original's options, or it would plan other shapes.
+        for before in predecessors:
+            if short_name(before) in options and option_types(before).keys() <= option_types(name).keys():
+                options.setdefault(short_name(name), copy.copy(options[short_name(before)]))
+    others = {key: value for key, value in settings.items() if key != "recurrence"}  # whose place `names` takes
+    return others | {"without_mlp": without_mlp, "mixer_options": options_for(names, options)}

@@ -1,6 +1,5 @@
 """`--init-from` with a changed model, from outside the package."""
 
-import dataclasses
 import inspect
 import re
 
@@ -13,7 +12,7 @@ from ssmjax import UserError
 from tests.support import SMALL, flags, random_params
 
 RECIPE = "hybrid-small"
-SIZES = {"model.width": 16, "model.heads": 2, "model.mlp_width": 16, "model.mixer_options.head_size": 8}
+SIZES = {"model.width": 16, "model.heads": 2, "model.mlp_width": 16, "model.mixer_options.deltanet.head_size": 8}
 STRANGER = """
 import flax.linen as nn
 import jax.numpy as jnp
@@ -81,18 +80,19 @@ def test_another_mixer_is_drawn_and_its_block_keeps_the_rest(mixer, start, sourc
     assert values(model.params["block_1"]) == values(source.params["block_1"])
 
 
-@pytest.mark.parametrize("kind", ["copy", "subclass"])
+@pytest.mark.parametrize("kind", ["copy", "copy with another label", "subclass"])
 def test_the_same_mixer_under_another_name_keeps_everything(kind, start, source, tmp_path):
     code = inspect.getsource(inspect.getmodule(source.model.built_mixers()[0]))
-    if kind == "copy":
-        code = code.replace("DeltaNet", "Mine")
+    if kind == "subclass":
+        code += "\n\nclass Mine(DeltaNet):\n    label = 'mine'\n    taps: int = 2\n"
     else:
-        code += "\n\nclass Mine(DeltaNet):\n    pass\n"
+        code = code.replace("DeltaNet", "Mine").replace('"deltanet"', '"deltanet"' if kind == "copy" else '"mine"')
     (file := tmp_path / "mine.py").write_text(code)
     model, lines = start({"model.mixers": [f"{file}:Mine", "attention"]})
-    assert list(lines) == ["kept"]
-    assert values(model.params) == values(source.params)
-    if kind == "copy":
+    if kind == "subclass":
+        assert values(source.params) - values(model.params) == values(source.params["block_0"]["taps"])
+    else:
+        assert list(lines) == ["kept"]
         assert_same_logits(source, model)
         assert values(start({"model.mixers": "deltanet,attention"}, model)[0].params) == values(source.params)
 
@@ -163,7 +163,7 @@ def test_a_changed_model_trains_resumes_and_reruns(cli, start, source, corpus, t
 def test_new_tokens_in_spare_rows_start_as_the_mean_of_the_real_ones(start, corpus):
     settings = SMALL | SIZES | {"model.depth": 1, "model.tied": False, "model.vocabulary_size": 258}
     padded = ssmjax.new_model(RECIPE, data=corpus, settings=settings | {"data.tokenizer": "byte"})
-    padded = dataclasses.replace(padded, params=random_params(padded.model))
+    padded = padded.with_params(random_params(padded.model))
     for added, rows in [(["<a>"], 258), (["<a>", "<b>", "<c>"], 259)]:
         model, end = start({"data.add_tokens": added}, padded)[0], 256 + len(added)
         tables = [(it.params["embedding"]["tokens"], it.params["head"]["weight"].T) for it in (padded, model)]

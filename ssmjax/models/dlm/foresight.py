@@ -103,9 +103,3 @@ def roll_out(model: "DLM", params: Params, tokens: Int[Array, " time"], steps: i
 
     errors, copy_errors, beyond = jax.lax.scan(step, start, jnp.arange(1, steps + 1))[1]
     return Rollout(errors, copy_errors, truth.var(axis=0).mean(), beyond)
-
-
-def DraftingDLM(**settings):  # type: ignore  # the old name
-    from ssmjax.models.dlm.model import DLM
-
-    return DLM(**settings).drafter()

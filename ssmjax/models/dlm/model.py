@@ -241,7 +241,5 @@ class DLM(LanguageModel):
 
 
 def _batch_first(value: Array, tokens: Int[Array, "batch time"]) -> Array:
-    """A value that is not one for each position, such as a weight, is repeated for each row."""
-    if jnp.shape(value)[:2] == tokens.shape[::-1]:
-        return value.swapaxes(0, 1)
-    return jnp.broadcast_to(value, (len(tokens), *jnp.shape(value)))
+    """A sown value need not have one entry for each position."""
+    return value.swapaxes(0, 1) if jnp.shape(value)[:2] == tokens.shape[::-1] else value
