@@ -18,7 +18,7 @@ import optax  # noqa: E402
 
 from ssmjax.hardware.devices import has_native_bf16  # noqa: E402
 from ssmjax.hardware.peaks import CEILING_OPERATIONS, ceiling  # noqa: E402
-from ssmjax.models.dlm import cells  # noqa: E402
+from ssmjax.models.dlm.foresight import Memory  # noqa: E402
 from ssmjax.ops.losses import cross_entropy  # noqa: E402
 
 # The products that the equations call for, at each of 32 x 126 positions. Forward: three of the latent
@@ -32,15 +32,16 @@ def literal_port(params: dict, tokens: jax.Array) -> Callable[[], Any]:
     """One scan around the whole of the notebook's loop body."""
 
     def loss(adapter: dict, frozen: dict, tokens: jax.Array) -> jax.Array:
-        base, latent, table = frozen["base"], frozen["latent"], cells.unit(frozen["manifold"]["embeddings"])
+        model = ssmjax.DLM(vocabulary_size=128, width=512)
+        base, latent, table = frozen["base"], frozen["latent"], model.embed(frozen["manifold"]["embeddings"])
 
         def position(carry: tuple, three: tuple) -> tuple[tuple, jax.Array]:
             one_back, two_back, top = carry
-            state = cells.base_cell(base, one_back, table[three[0]])
-            target = cells.base_cell(base, state, table[three[1]])
-            top = cells.latent_cell(latent, top, state, one_back, two_back)
-            adapted = cells.adapt(adapter, cells.predict(latent, top))
-            guess = cross_entropy(cells.base_probes(base, adapted)[0], three[2]).mean()
+            state = model.base_cell(one_back, *model.base_inputs(base, table[three[0]]))
+            target = model.base_cell(state, *model.base_inputs(base, table[three[1]]))
+            top = model.latent_states(latent, state[None], Memory(one_back, two_back, top))[0]
+            adapted = model.adapt(adapter, model.predict(latent, top))
+            guess = cross_entropy(model.probes(base, adapted)[0], three[2]).mean()
             return (state, one_back, top), guess + 5 * jnp.mean((adapted - target) ** 2)
 
         zero = jnp.zeros((tokens.shape[1], 512))

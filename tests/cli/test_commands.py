@@ -8,7 +8,7 @@ import pytest
 
 import ssmjax
 from ssmjax import arrays
-from ssmjax.models.dlm import cells
+from tests.models import literal_dlm as cells
 from tests.support import SMALL_DLM, flags, story
 
 SETTINGS = SMALL_DLM | {"steps": 80, "evaluation.every_steps": 40, "samples.tokens": 20}
