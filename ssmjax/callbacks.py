@@ -15,6 +15,7 @@ class SharedWeights:
 
     params: Params
     lock: threading.Lock = field(default_factory=threading.Lock)
+    for_decoding: Callable[[Params], Params] = dict  # makes of `params` what the model takes
 
 
 @dataclass(eq=False, kw_only=True)
@@ -33,9 +34,13 @@ class Training(SharedWeights):
     kept: dict[str, Any]  # arrays and numbers that you put here are saved with each checkpoint, and back on resume
     stop: Callable[[], None]  # saves and stops, so that the run can be resumed
     wait_for_saves: Callable[[], None]
-    merged_params: Callable[[], Params]  # the weights on the host, with any adapters added in, as `model` takes them
+    _merge: Callable[[Params], Params]
     metrics: dict[str, Any] = field(default_factory=dict)  # the step's line in the log; numbers that you add are logged
     program: Any = None  # the compiled step that ran last
+
+    def merged_params(self) -> Params:
+        """The weights on the host, with any adapters added in, as `model` takes them."""
+        return self._merge(self.params)
 
 
 class Callback:

@@ -4,15 +4,18 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
+from ssmjax.api.load import Source, load
 from ssmjax.data.run_data import RunData
 from ssmjax.hardware.devices import start_devices
 from ssmjax.inference.trained import TrainedModel
 from ssmjax.models.parameters import draw
 from ssmjax.models.registry import build_model, model_settings
+from ssmjax.objectives.registry import build_objective
 from ssmjax.reporting import Reporter
 from ssmjax.runs.manifest import IMPORTED
 from ssmjax.settings import recipes
-from ssmjax.training.context import with_trained_context
+from ssmjax.training.resolving import resolve
+from ssmjax.training.warm_start import warm_start
 
 
 def new_model(
@@ -20,16 +23,24 @@ def new_model(
     *,
     data: recipes.Paths = (),
     val_data: recipes.Paths = (),
+    init_from: Source | None = None,
     settings: Mapping[str, Any] | None = None,
     reporter: Reporter | None = None,
 ) -> TrainedModel:
     """The weights, tokenizer and held-out text that `train` would begin with, given the same arguments."""
-    changes = recipes.changes(settings, data, val_data)
-    chosen = recipes.load_recipe(recipes.read_recipe(recipe), changes)
+    reporter = reporter or Reporter()
     start_devices()
-    chosen = with_trained_context(chosen, changes)
-    text = RunData(chosen, None, True, reporter or Reporter())
-    model, held_out = build_model(chosen, text.tokenizer.vocabulary_size), text.held_out(2)
-    chosen = dataclasses.replace(chosen, model=model_settings(chosen, model))
-    params, origin = draw(model.plan(), chosen.seed), {"recipe": IMPORTED, "hashes": text.hashes}
-    return TrainedModel(model, params, text.tokenizer, chosen, origin=origin, read_held_out=lambda: held_out)
+    changes = recipes.changes(settings, data, val_data)
+    resolved = resolve(recipe, changes, (), reporter, is_new_model=init_from is None).settings
+    tokenizer = weights = None
+    if init_from is not None:
+        source = load(init_from, reporter=reporter)
+        resolved, tokenizer, weights = warm_start(resolved, source, changes, reporter, will_train=False)
+    reads_text = init_from is None or any(build_objective(stage).reads_text for stage in resolved.stages)
+    text = RunData(resolved, tokenizer, reads_text, reporter)
+    held_out = text.held_out(2)
+    model = build_model(resolved, text.tokenizer.vocabulary_size)
+    resolved = dataclasses.replace(resolved, model=model_settings(resolved, model))
+    params = draw(model.plan(), resolved.seed, weights)
+    origin = {"recipe": IMPORTED, "hashes": text.hashes}
+    return TrainedModel(model, params, text.tokenizer, resolved, origin=origin, read_held_out=lambda: held_out)

@@ -8,26 +8,23 @@ from typing import Any
 
 import jax
 
-from ssmjax import arrays
 from ssmjax.api.load import Source, load
-from ssmjax.api.running import Summary, run_stages
-from ssmjax.errors import UserError, blaming
+from ssmjax.callbacks import Callback
+from ssmjax.errors import UserError
 from ssmjax.hardware import hosts
 from ssmjax.hardware.devices import start_devices
-from ssmjax.models.registry import build_model
+from ssmjax.hardware.peaks import ensure_ceiling
+from ssmjax.profiling.profiler import Profiler
 from ssmjax.reporting import Reporter
-from ssmjax.runs import upgrading
 from ssmjax.runs.folder import RunFolder
-from ssmjax.runs.manifest import NAME as MANIFEST
-from ssmjax.runs.snapshots import Frozen, Snapshots
 from ssmjax.settings import recipes
-from ssmjax.settings.schema import ServeSettings, Settings
-from ssmjax.settings.validation import build
-from ssmjax.training import auto, resuming
-from ssmjax.training.adopting import adopt
-from ssmjax.training.callback_list import AnyCallback, CallbackList
-from ssmjax.training.context import with_trained_context
-from ssmjax.training.experiment import Experiment
+from ssmjax.settings.schema import ServeSettings
+from ssmjax.training.announcing import announce
+from ssmjax.training.callback_list import AnyCallback, CallbackList, ProgressBar
+from ssmjax.training.clock import WorkClock
+from ssmjax.training.resolving import Start, prepare_to_resume, resolve, settings_to_resume
+from ssmjax.training.resuming import last_checkpoint
+from ssmjax.training.running import Summary, run_stages
 from ssmjax.training.stopping import Stop
 
 
@@ -52,71 +49,23 @@ def train(
     and the completions endpoint are up for as long as it trains. `callbacks` see each step: see `Callback`.
     A `budget`, in seconds or such as "10m", sets the steps so that this call ends after that long.
     """
-    stop, reporter, changes = Stop(stop_after), reporter or Reporter(), _changes(settings, data, val_data, budget)
-    name, is_built_in = recipes.name_of(recipe), str(recipe) in recipes.built_in()
-    folder, callback = RunFolder(Path("runs", name) if out is None else out), CallbackList(callbacks)
+    stop = Stop(stop_after)
+    clock = WorkClock()
+    reporter = reporter or Reporter()
+    callback = CallbackList(callbacks)
+    changes = _changes(settings, data, val_data, budget)
+    folder = RunFolder(Path("runs", recipes.name_of(recipe)) if out is None else out)
     start_devices()
     if hosts.is_leader():
         folder.check_writable()
-    if is_built_in and name == auto.NAME and init_from is not None:
-        raise UserError("auto chooses a new model, so it takes no --init-from. Give --budget with another recipe.")
-    stages = [stages] if isinstance(stages, str) else stages
-    written, chosen = resolve(recipe, folder, changes, stages, reporter, is_new_model=init_from is None)
-
-    with _listen(chosen.serve) if serve else nullcontext() as server:
-        source = None if init_from is None else load(init_from, reporter=reporter)
-        chosen, tokenizer, weights = adopt(chosen, source, changes, reporter) if source else (chosen, None, {})
-        experiment = Experiment(chosen, tokenizer, reporter, is_stored=not folder.is_blank())
-        if not folder.is_blank():
-            experiment.data.recognise(folder.manifest().hashes)
-        resuming.check_left_out(recipes.load_recipe(written, {}), experiment, weights)
-        manifest = experiment.manifest(name, {part: arrays.digest(values) for part, values in weights.items()})
-        manifest = dataclasses.replace(manifest, built_in_recipe=written if is_built_in else None)
+    request = resolve(recipe, changes, stages, reporter, folder, is_new_model=init_from is None)
+    with _listen(request.settings.serve) if serve else nullcontext() as server:
+        start = request.prepare(None if init_from is None else load(init_from, reporter=reporter), reporter)
         with folder.claim() if hosts.is_leader() else nullcontext():
-            frozen = experiment.stages[0].stored_once(weights)
-            if hosts.is_leader() and folder.is_blank():
-                steps = source.progress.part_steps if source else {}
-                tokenizer, text = experiment.data.tokenizer, experiment.held_out
-                folder.create(manifest, experiment.settings, tokenizer, weights, text, steps, frozen=frozen)
-            elif hosts.is_leader():
-                folder.tokenizer()  # training does not read it, but would end in a run that cannot be opened
-                folder.protect_held_out(experiment.settings)
-                if frozen and manifest.parents == folder.manifest().parents:
-                    Snapshots(folder.locked()).keep_frozen(weights, Frozen(frozen), reporter)
-            del source, weights  # training reads them from the checkpoint, and a large model has no room for both
-            return run_stages(experiment, folder, manifest, callback, stop, server)
-
-
-def resolve(
-    recipe: recipes.Recipe,
-    folder: RunFolder,
-    changes: Mapping[str, Any],
-    stages: Sequence[str],
-    reporter: Reporter,
-    is_new_model: bool = True,
-) -> tuple[dict[str, Any], Settings]:
-    """The recipe as written, and the settings that a command asks of `folder`.
-
-    A run that has begun keeps the built-in recipe and the defaults that it began with, so the same command goes on.
-    """
-    name, is_built_in = recipes.name_of(recipe), str(recipe) in recipes.built_in()
-    written = recipes.read_recipe(recipe)
-    stored = None if folder.is_blank() else folder.manifest()
-    if stored and is_built_in and stored.recipe == name:
-        if stored.built_in_recipe not in (None, written) and name != auto.NAME:
-            reporter.note(f"The recipe {name} has changed since {folder.path} began. The run keeps its own settings.")
-        written = stored.built_in_recipe or written
-    elif is_built_in and name == auto.NAME:
-        written = auto.fitted_recipe(changes, reporter)
-    settings = recipes.load_recipe(written, changes, stages)
-    if is_new_model and (not stored or upgrading.fits_context(stored.release)):
-        settings = with_trained_context(settings, changes)
-    if stored:
-        settings = upgrading.command(settings, written, changes, stored.release)
-        begun = build(Settings, stored.settings)
-        settings = resuming.with_stored_steps(settings, begun)
-        settings = resuming.with_stored_warm_ups(settings, begun, recipes.load_recipe(written, {}))
-    return written, settings
+            if hosts.is_leader():
+                start.write(folder)
+            start.weights = {}  # training reads them from the checkpoint, and a large model has no room for both
+            return _run(start, folder, callback, server, stop, clock)
 
 
 def resume(
@@ -132,24 +81,34 @@ def resume(
     callbacks: Sequence[AnyCallback] = (),
 ) -> Summary:
     """Go on from the latest checkpoint. Give `data` only if the files have moved. A `budget` may be raised."""
-    stop, folder, callback = Stop(stop_after), RunFolder(run), CallbackList(callbacks)
-    stored, own = folder.manifest(), folder.settings()
-    if folder.is_imported():
-        raise UserError(f"{run} has no training to go on with. Use `ssmjax train RECIPE --init-from {run}`.")
-    chosen = recipes.change(own, _changes(settings, data, val_data, budget))
-    start_devices()
-    with blaming(folder.path / MANIFEST):
-        build_model(own, 1)
-    with _listen(chosen.serve) if serve else nullcontext() as server:
-        tokenizer = folder.tokenizer() if chosen.data.tokenizer == own.data.tokenizer else None
-        experiment = Experiment(chosen, tokenizer, reporter or Reporter(), is_stored=True)
-        experiment.data.recognise(stored.hashes)
+    stop = Stop(stop_after)
+    clock = WorkClock()
+    callback = CallbackList(callbacks)
+    folder = RunFolder(run)
+    resumed = settings_to_resume(folder, _changes(settings, data, val_data, budget))
+    with _listen(resumed.serve) if serve else nullcontext() as server:
+        start = prepare_to_resume(folder, resumed, reporter or Reporter())
         with folder.claim() if hosts.is_leader() else nullcontext():
-            if hosts.is_leader():
-                folder.protect_held_out(experiment.settings)
-            return run_stages(
-                experiment, folder, experiment.manifest(stored.recipe, stored.parents), callback, stop, server
-            )
+            return _run(start, folder, callback, server, stop, clock)
+
+
+def _run(start: Start, folder: RunFolder, callback: Callback, server: Any, stop: Stop, clock: WorkClock) -> Summary:
+    """Train the claimed folder, with a progress bar, and the profiler and the server if they are asked for."""
+    experiment, checkpoint = last_checkpoint(start.experiment, folder, start.manifest)
+    announce(experiment, start.manifest, folder, checkpoint.progress)
+    if jax.default_backend() == "cpu" and not experiment.settings.peak_tflops:
+        ensure_ceiling(experiment.model.precision)  # while nothing else runs
+    callbacks = [callback, ProgressBar(experiment.reporter)]
+    if experiment.settings.profile.at_step:
+        callbacks.append(Profiler(experiment.settings.profile, folder, experiment.reporter))
+    if not server:
+        return run_stages(experiment, folder, checkpoint, CallbackList(callbacks), stop, clock)
+    from ssmjax.api.serve import serve_training  # slow to import
+
+    with server:  # it outlives the run's status, so that an open page learns how the run ended
+        engine = serve_training(server, experiment, folder.whereabouts)
+        summary = run_stages(experiment, folder, checkpoint, CallbackList([*callbacks, engine]), stop, clock)
+    return dataclasses.replace(summary, served={"tokens": engine.tokens, "seconds": engine.seconds})
 
 
 def _changes(

@@ -2,13 +2,13 @@
 
 import statistics
 from collections.abc import Callable, Mapping
+from contextlib import closing
 from typing import Any
 
 import jax
 import numpy as np
 
 from ssmjax.api.describe import describe
-from ssmjax.callbacks import Callback, Training
 from ssmjax.hardware.devices import describe_devices, resolve_precision, start_devices
 from ssmjax.hardware.peaks import measure_ceiling
 from ssmjax.ops import trials, verdicts
@@ -17,12 +17,9 @@ from ssmjax.ops.kernel_trials import ScanTrial
 from ssmjax.ops.obstacles import ASKED_BY, TITLES, Kernel, obstacle
 from ssmjax.ops.products import product
 from ssmjax.reporting import Reporter
-from ssmjax.runs.snapshots import Checkpoint
-from ssmjax.runs.writer import Writer
 from ssmjax.settings import recipes
 from ssmjax.training.experiment import Experiment
-from ssmjax.training.loop import train_stage
-from ssmjax.training.stopping import Stop
+from ssmjax.training.rehearsal import Rehearsal
 
 _WARM_UP = 3  # steps that are not timed
 _ENOUGH_SECONDS = 4
@@ -106,22 +103,6 @@ def scan_speed() -> trials.Report:
     return report
 
 
-class _Timer(Callback):
-    """Keeps the steps' lines, and ends a slow stage once it has enough of them."""
-
-    def __init__(self) -> None:
-        self.lines: list[dict[str, Any]] = []
-
-    def needs_weights(self, step: int) -> bool:
-        return False
-
-    def on_step(self, training: Training) -> None:
-        self.lines.append(training.metrics)
-        timed = self.lines[_WARM_UP:]
-        if len(timed) >= 3 and sum(line["seconds"] for line in timed) > _ENOUGH_SECONDS:
-            training.stop()
-
-
 def training_speed(recipe: str | None = None, changes: Mapping[str, Any] | None = None) -> dict[str, Any]:
     """Real steps of one batch each, with the kernels that training chooses. Of several stages, it takes the last."""
     on_cpu = jax.local_devices()[0].platform == "cpu"
@@ -132,15 +113,17 @@ def training_speed(recipe: str | None = None, changes: Mapping[str, Any] | None 
     brief |= {"data.tokenizer": "byte" if size >= 256 else "ascii", "model.vocabulary_size": size}
     settings, notes, reporter = recipes.load_recipe(recipe, brief | dict(changes or {})), list[str](), Reporter()
     reporter.note = notes.append  # type: ignore[method-assign,assignment]
-    experiment, checkpoint, timer = Experiment(settings, None, reporter), Checkpoint(), _Timer()
+    experiment = Experiment(settings, None, reporter)
     if on_cpu:
         measure_ceiling(experiment.model.precision)
-    stage = experiment.stages[-1]
-    checkpoint.enter(1, stage.settings.name)
-    train_stage(experiment, stage, checkpoint, Writer(None, checkpoint, settings.save), timer, Stop(None))
-    if skipped := [line["step"] for line in timer.lines if line["skipped"]]:
+    with closing(Rehearsal(experiment, experiment.stages[-1])) as rehearsal:
+        stage = rehearsal.stage
+        lines = rehearsal.take(_WARM_UP + 3)
+        while len(lines) < stage.settings.steps and sum(line["seconds"] for line in lines[_WARM_UP:]) < _ENOUGH_SECONDS:
+            lines += rehearsal.take(3)
+    if skipped := [line["step"] for line in lines if line["skipped"]]:
         raise ArithmeticError(f"wrong results: the gradient of step {skipped[0]} is not finite")
-    first, timed = timer.lines[0], timer.lines[_WARM_UP:]
+    first, timed = lines[0], lines[_WARM_UP:]
     return {
         "recipe": recipe,
         "tokens_per_second": statistics.median(line["tokens_per_second"] for line in timed),

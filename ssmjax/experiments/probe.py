@@ -11,7 +11,6 @@ from pathlib import Path
 from typing import Any, cast
 
 from ssmjax.api.load import load
-from ssmjax.api.running import Summary
 from ssmjax.callbacks import Callback, Training
 from ssmjax.data.counts import HeldOut
 from ssmjax.errors import UserError, unknown
@@ -34,6 +33,7 @@ from ssmjax.settings.probes import probe_defaults
 from ssmjax.settings.schema import Settings
 from ssmjax.settings.validation import Count, Positive, build
 from ssmjax.training.experiment import Experiment
+from ssmjax.training.running import Summary
 from ssmjax.training.stopping import Stop
 
 _PURPOSES = {"accuracy": 2, "validation_accuracy": 1}  # with the seed, they draw different rows

@@ -68,11 +68,10 @@ class Study:
         """
         import jax
 
-        from ssmjax.api.train import resolve
         from ssmjax.hardware.devices import start_devices
         from ssmjax.runs.folder import RunFolder
-        from ssmjax.training import adopting, auto
-        from ssmjax.training.experiment import Experiment
+        from ssmjax.training import auto
+        from ssmjax.training.resolving import resolve
 
         start_devices()
         mistakes: dict[str, str] = {}
@@ -86,11 +85,8 @@ class Study:
             keeps_its_recipe = started and (self.recipe == auto.NAME or not blank)
             try:
                 basis = next(iter(started.values())) if keeps_its_recipe else blank[0]
-                _, chosen = resolve(self.recipe, basis, changes, self.stages, Reporter(), is_new_model=source is None)
-                tokenizer = None
-                if source:
-                    chosen, tokenizer, _ = adopting.adopt(chosen, source, changes, Reporter())
-                experiment = Experiment(chosen, tokenizer, reporter, is_stored=len(started) == len(group))
+                request = resolve(self.recipe, changes, self.stages, Reporter(), basis, is_new_model=source is None)
+                experiment = request.prepare(source, reporter).experiment
                 self.scorer.check(experiment)
             except Exception as error:  # the user's own code may raise anything
                 cause = str(error) if isinstance(error, UserError | RunError) else f"{type(error).__name__}: {error}"
@@ -129,12 +125,12 @@ class Study:
 
 
 def _check_goes_on(folder: "RunFolder", experiment: "Experiment") -> None:
-    from ssmjax.training import resuming
+    from ssmjax.training import budget, resuming
 
     stored = folder.manifest()
-    experiment.data.recognise(stored.hashes)
+    experiment.data.recognise(stored.hashes, stored.release)
     resuming.check_same_run(folder, experiment.manifest("", stored.parents))
-    settings = resuming.with_stored_steps(experiment.settings, build(Settings, stored.settings))
+    settings = budget.with_stored_steps(experiment.settings, build(Settings, stored.settings))
     reached = sum(stage["done"] > 0 for stage in outline(folder.path)["stages"])
     for stage in resuming.check_steps(folder, settings, reached):
         raise UserError(

@@ -1,31 +1,26 @@
 """The callback that traces a few steps of each stage."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
 from typing import Any
 
 from ssmjax.callbacks import Callback, Training
 from ssmjax.errors import RunError
 from ssmjax.hardware import hosts
 from ssmjax.profiling.recording import Recording
+from ssmjax.reporting import Reporter
+from ssmjax.runs.folder import RunFolder
+from ssmjax.runs.profiles import save_profile
 from ssmjax.settings.schema import ProfileSettings
 
 
 class Profiler(Callback):
-    """Gives each profile to `deliver`, and a failure of its own or of `deliver` to `fail`.
+    """Keeps each profile in the claimed run. A trace holds steps of one program alone, so any pause ends it early."""
 
-    A trace holds steps of one program and nothing else, so any pause ends it early.
-    """
-
-    def __init__(
-        self,
-        settings: ProfileSettings,
-        deliver: Callable[[Training, dict[str, Any]], None],
-        fail: Callable[[RunError], None],
-        keep: Path | None = None,
-    ) -> None:
-        self._settings, self._deliver, self._fail, self._keep = settings, deliver, fail, keep
+    def __init__(self, settings: ProfileSettings, folder: RunFolder, reporter: Reporter) -> None:
+        self._settings = settings
+        self._folder = folder
+        self._reporter = reporter
         self._trace: tuple[Recording, dict[str, Any]] | None = None  # with the totals at its start
 
     @contextmanager
@@ -46,16 +41,21 @@ class Profiler(Callback):
         if training.step == self._after < training.steps and hosts.is_leader():
             training.wait_for_saves()
             try:
-                self._trace = Recording(self._keep and self._keep / training.stage), dict(training.totals)
+                self._trace = Recording(), dict(training.totals)
             except RunError as error:
                 self._fail(error)
 
     def on_pause(self, training: Training) -> None:
         if self._trace is None or training.totals["steps"] == self._after:
             return
-        (recording, before), self._trace = self._trace, None
+        recording, before = self._trace
+        self._trace = None
         spent = (training.totals[name] - before[name] for name in ("steps", "seconds", "data_seconds"))
         try:
-            self._deliver(training, recording.finish(training.program, *spent) | {"step": self._after + 1})
+            profile = recording.finish(training.program, *spent) | {"step": self._after + 1}
+            save_profile(self._folder.locked(), training.stage, profile["step"], profile)
         except RunError as error:
             self._fail(error)
+
+    def _fail(self, error: RunError) -> None:
+        self._reporter.warn(f"{error} Training goes on without a profile.")

@@ -2,13 +2,14 @@
 
 import shutil
 import tempfile
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 import jax
 
-from ssmjax.errors import RunError
+from ssmjax.errors import RunError, UserError
 from ssmjax.hardware.devices import describe_devices
 from ssmjax.profiling.breakdown import break_down
 from ssmjax.profiling.events import read_events
@@ -67,6 +68,27 @@ class Recording:
                 jax.profiler.stop_trace()
         if self._folder is not None:
             shutil.rmtree(self._folder, ignore_errors=True)
+
+
+def writable(folder: Path) -> Path:
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
+    except OSError as error:
+        raise UserError(f"Cannot write to {folder}: {error.strerror}. Choose another --trace.") from error
+    return folder
+
+
+@contextmanager
+def current_scope_names() -> Iterator[None]:
+    """JAX's cache ignores scopes by default, and would return a program with the names it had when first compiled."""
+    option = "jax_compilation_cache_include_metadata_in_key"
+    before = getattr(jax.config, option)
+    jax.config.update(option, True)
+    try:
+        yield
+    finally:
+        jax.config.update(option, before)
 
 
 def _one_line(error: Exception) -> str:

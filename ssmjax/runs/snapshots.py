@@ -19,13 +19,12 @@ import numpy as np
 from ssmjax import arrays
 from ssmjax.errors import UserError, unknown
 from ssmjax.files import sync, write_atomically
-from ssmjax.models.adapters import ADAPTERS, merged
 from ssmjax.reporting import Reporter
 from ssmjax.runs import shards
 from ssmjax.runs.logs import finite_or_none
 from ssmjax.runs.manifest import NAME as MANIFEST
 from ssmjax.runs.manifest import Manifest
-from ssmjax.runs.stored_arrays import UNREADABLE, read_arrays, snapshot_paths
+from ssmjax.runs.stored_arrays import UNREADABLE, read_arrays, snapshot_paths, write_arrays
 from ssmjax.settings.schema import SaveSettings
 from ssmjax.settings.validation import Count
 
@@ -54,6 +53,13 @@ class Progress:
     def name(self) -> str:
         return f"{self.position}-{self.stage}-{self.step:07d}"
 
+    def enter(self, position: int, stage: str) -> None:
+        """Move on to the start of a stage."""
+        self.position = position
+        self.stage = stage
+        self.step = 0
+        self.stages[stage] = {"steps": 0, "tokens": 0, "seconds": 0.0, "skipped": 0, "scores": {}}
+
 
 class Score(TypedDict):
     value: float | None
@@ -75,9 +81,9 @@ class Totals(TypedDict):
 
 @dataclass
 class Frozen:
-    """The parts that a stage's checkpoints store outside themselves. All of those checkpoints share this object."""
+    """The weights that a stage's checkpoints store outside themselves. All of those checkpoints share this object."""
 
-    parts: tuple[str, ...] = ()
+    names: tuple[str, ...] = ()  # of parts, or of single weights
     folder: str = ""  # known from the first save on, so that later ones need not hash the weights again
 
 
@@ -92,16 +98,9 @@ class Checkpoint:
     path: Path = Path()  # where it was read from
     frozen: Frozen = field(default_factory=Frozen)
 
-    def enter(self, position: int, stage: str) -> None:
-        """Move on to a stage, unless it is there already. The last stage's adapters are merged into the weights."""
-        if self.progress.position != position:
-            self.progress.position, self.progress.stage, self.progress.step = position, stage, 0
-            self.weights, self.training_state = merged(self.weights), {}
-            self.progress.stages[stage] = {"steps": 0, "tokens": 0, "seconds": 0.0, "skipped": 0, "scores": {}}
-
     def folders(self) -> dict[str, dict[str, Any]]:
         """The named arrays for each folder of a saved checkpoint."""
-        own = {part: it for part, it in self.weights.items() if part not in self.frozen.parts}
+        _, own = arrays.split(self.weights, self.frozen.names)
         trees: dict[str, dict] = {"weights": own, "training": self.training_state, "kept": self.kept}
         return {name: arrays.flatten(tree) for name, tree in trees.items() if tree}
 
@@ -110,7 +109,7 @@ class Checkpoint:
 
     def check_shapes(self, plan: dict[str, Any]) -> None:
         """A run may lack whole groups of its model's weights, such as a DLM's later parts, but never some of one."""
-        found = arrays.flatten({part: it for part, it in self.weights.items() if part != ADAPTERS})
+        found = arrays.flatten(self.weights)
         planned = arrays.flatten(plan)
         groups = {name.rpartition(".")[0] for name in found}
         for name in [*found, *(name for name in planned if name.rpartition(".")[0] in groups)]:
@@ -144,9 +143,9 @@ class Snapshots:
                 self.begin()
             manifest.write(partial, _COPY)
             for name, named in checkpoint.folders().items():
-                (shards.join if is_sharded else _write_arrays)(partial / name, named)
+                (shards.join if is_sharded else write_arrays)(partial / name, named)
             record = {**finite_or_none(dataclasses.asdict(checkpoint.progress)), "checksums": _checksums(partial)}
-            if (frozen := checkpoint.frozen).parts:
+            if (frozen := checkpoint.frozen).names:
                 self.keep_frozen(checkpoint.weights, frozen, reporter or Reporter())
                 record[FROZEN] = frozen.folder
             (partial / _RECORD).write_text(json.dumps(record | {"checksum": _own_checksum(record)}, indent=2))
@@ -159,7 +158,7 @@ class Snapshots:
 
     def keep_frozen(self, weights: arrays.Params, frozen: Frozen, reporter: Reporter) -> None:
         """Write the frozen parts of `weights`, unless they are there and whole. No checkpoint opens without them."""
-        weights = {part: weights[part] for part in frozen.parts}
+        weights, _ = arrays.split(weights, frozen.names)
         was_written = bool(frozen.folder)
         frozen.folder = frozen.folder or arrays.digest(weights)[:16]
         folder = self.folder.with_name(FROZEN) / frozen.folder
@@ -169,7 +168,7 @@ class Snapshots:
             if was_written or folder.exists():
                 reporter.warn(f"The run's {FROZEN}/{folder.name} was damaged, so it is written again. Check the disk.")
             shutil.rmtree(folder.parent / "partial", ignore_errors=True)
-            _write_arrays(partial := folder.parent / "partial", arrays.flatten(weights))
+            write_arrays(partial := folder.parent / "partial", arrays.flatten(weights))
             write_atomically(partial / _CHECKSUMS, json.dumps(_checksums(partial)).encode())
             for path in [*partial.rglob("*"), partial]:
                 sync(path)
@@ -232,29 +231,6 @@ class Snapshots:
                 candidate = (progress.val_loss, path)
                 best[progress.position] = min(candidate, best.get(progress.position, candidate))
         return [path for _, path in best.values()]
-
-
-def checkpointer() -> Any:
-    import jax
-    import orbax.checkpoint as orbax
-
-    # Only one of a run's processes saves whole arrays, so Orbax must wait for no other.
-    own = jax.process_index()
-    alone = orbax.options.MultiprocessingOptions(primary_host=own, active_processes={own})
-    return orbax.Checkpointer(
-        orbax.PyTreeCheckpointHandler(multiprocessing_options=alone), multiprocessing_options=alone
-    )
-
-
-def _write_arrays(folder: Path, named: dict[str, np.ndarray]) -> None:
-    """Returns only if they can be read back as they were given."""
-    checkpointer().save(folder, named)
-    try:
-        same = {name for name, array in read_arrays(folder) if array.tobytes() == named[name].tobytes()}
-    except UNREADABLE as error:
-        raise OSError(f"what was written cannot be read back ({error})") from error
-    if same != named.keys():
-        raise OSError(f"{min(named.keys() - same)} was not read back as it was written")
 
 
 def _read(path: Path, to_train: bool) -> Checkpoint:

@@ -10,8 +10,6 @@ learn of each other's progress in the training loop, never on that thread, where
 
 import copy
 import dataclasses
-import math
-import time
 from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack
@@ -27,23 +25,27 @@ from ssmjax.reporting import Reporter
 from ssmjax.runs.folder import RunFolder
 from ssmjax.runs.logs import Logs
 from ssmjax.runs.manifest import Manifest
-from ssmjax.runs.snapshots import Checkpoint, Snapshots, checkpointer
+from ssmjax.runs.snapshots import Checkpoint, Progress, Snapshots
+from ssmjax.runs.stored_arrays import checkpointer
 from ssmjax.settings.schema import SaveSettings, StageSettings
 
 
 class Writer:
-    """Without a folder it writes nothing, as for a profile. All processes of a run but the first write only shards."""
+    """The first process of a run has claimed `folder`. The others write only their shards."""
 
-    def __init__(
-        self, folder: RunFolder | None, start: Checkpoint, settings: SaveSettings, reporter: Reporter | None = None
-    ) -> None:
-        self._reporter = reporter or Reporter()
-        self._folder, self._settings, self._saved_at = folder, settings, time.monotonic()
-        claimed, self._held = folder if hosts.is_leader() else None, ExitStack()
-        self._logs = claimed and Logs(claimed.locked(), start.progress.metrics_lines, start.progress.sample_lines)
-        self._manifest = claimed and Manifest.read(claimed.locked())
-        self._fixed_files = _fixed_files(claimed.locked()) if claimed else {}
-        self._place = folder and (folder.locked() if claimed else self._held.enter_context(pinned(folder.path)))
+    def __init__(self, folder: RunFolder, progress: Progress, settings: SaveSettings, reporter: Reporter) -> None:
+        self._folder = folder
+        self._settings = settings
+        self._reporter = reporter
+        self._held = ExitStack()
+        self._logs: Logs | None = None
+        if hosts.is_leader():
+            self._place = folder.locked()
+            self._logs = Logs(self._place, progress.metrics_lines, progress.sample_lines)
+            self._manifest = Manifest.read(self._place)
+            self._fixed_files = _fixed_files(self._place)
+        else:
+            self._place = self._held.enter_context(pinned(folder.path))
         self._worker = ThreadPoolExecutor(1, "save")
         self._pending: Future[None] | None = None
         self._incomplete: tuple[Checkpoint, bool] | None = None  # while its shards are being written
@@ -62,14 +64,10 @@ class Writer:
 
     def write_plans(self, stages: Sequence[StageSettings]) -> None:
         """Put the stages' new steps and schedules into `run.json`."""
-        if self._folder and self._manifest:
-            plans = ({"steps": it.steps, "schedule": dataclasses.asdict(it.schedule)} for it in stages)
-            stored = [before | plan for before, plan in zip(self._manifest.settings["stages"], plans, strict=True)]
-            self._manifest = dataclasses.replace(self._manifest, settings=self._manifest.settings | {"stages": stored})
-            self._manifest.write(self._folder.locked())
-
-    def is_overdue(self) -> bool:
-        return time.monotonic() - self._saved_at >= 60 * (self._settings.every_minutes or math.inf)
+        plans = ({"steps": stage.steps, "schedule": dataclasses.asdict(stage.schedule)} for stage in stages)
+        stored = [before | plan for before, plan in zip(self._manifest.settings["stages"], plans, strict=True)]
+        self._manifest = dataclasses.replace(self._manifest, settings=self._manifest.settings | {"stages": stored})
+        self._manifest.write(self._folder.locked())
 
     def warm_up(self) -> None:
         """Import Orbax, which is slow, while the caller has something else to wait for."""
@@ -79,12 +77,12 @@ class Writer:
     def save(self, checkpoint: Checkpoint, prune: bool) -> None:
         """Begin to save it. Its arrays must be copies that training will not touch. Every process calls this alike."""
         self.finish()
-        self._saved_at = time.monotonic()
-        checkpoint = dataclasses.replace(checkpoint, progress=(progress := copy.deepcopy(checkpoint.progress)))
+        progress = copy.deepcopy(checkpoint.progress)
+        checkpoint = dataclasses.replace(checkpoint, progress=progress)
         if self._logs:
             progress.metrics_lines, progress.sample_lines = self._logs.flush()
             progress.lost_lines = sum(stage["steps"] for stage in progress.stages.values()) - progress.metrics_lines
-        if self._folder and self._place and checkpoint.is_sharded():
+        if checkpoint.is_sharded():
             if self._logs:
                 Snapshots(self._folder.locked()).begin()
             hosts.meet("the checkpoint is begun")
@@ -93,10 +91,11 @@ class Writer:
         elif self._logs:
             self._pending = self._worker.submit(self._save, checkpoint, prune)
 
-    def keep_up(self, step: int) -> None:
-        """`await_shards` as soon as that takes no waiting. Every process calls this alike."""
-        if self._incomplete and hosts.unanimous(step, self._pending is None or self._pending.done()):
-            self.await_shards()
+    def lacks_shards(self) -> bool:
+        return self._incomplete is not None
+
+    def is_idle(self) -> bool:
+        return self._pending is None or self._pending.done()
 
     def await_shards(self) -> None:
         """Wait for all shards, so that the first process needs no other to end the save. Every one calls this alike."""
@@ -115,7 +114,7 @@ class Writer:
     def wait(self) -> None:
         """Until this process has stopped writing. Raises its failure."""
         pending, self._pending = self._pending, None
-        if self._folder and pending is not None and (error := pending.exception()):
+        if pending is not None and (error := pending.exception()):
             raise error if isinstance(error, RunError) else self._folder.write_failure(error)
 
     def close(self) -> None:
@@ -125,7 +124,7 @@ class Writer:
             self._logs.close()
 
     def _save(self, checkpoint: Checkpoint, prune: bool) -> None:
-        assert self._folder and self._logs and self._manifest
+        assert self._logs
         self._logs.sync()
         self._mend(self._folder.locked())
         Snapshots(self._folder.locked()).save(self._manifest, checkpoint, self._reporter)

@@ -4,6 +4,8 @@ import threading
 import time
 import weakref
 
+from ssmjax.hardware import process
+
 _SECONDS_BETWEEN_TICKS = 0.2
 _LONGEST_GAP = 1.0
 
@@ -12,19 +14,22 @@ class WorkClock:
     """A suspended process is not told so. It shows as a gap between two ticks in which no processor time was used."""
 
     def __init__(self) -> None:
-        self.suspensions = 0
+        # The seconds for which the command had already run, such as to import JAX.
+        self.head_start = time.monotonic() - process.command_started if process.command_started else 0.0
         self._seconds = 0.0
-        self._ticked = time.monotonic(), time.process_time()
+        self._wall = time.perf_counter()
+        self._used = time.process_time()
         self._lock = threading.Lock()
         threading.Thread(target=_tick, args=(weakref.ref(self),), name="clock", daemon=True).start()
 
     def seconds(self) -> float:
         """Since the clock was made."""
         with self._lock:
-            before, self._ticked = self._ticked, (time.monotonic(), time.process_time())
-            gap, used = (now - then for now, then in zip(self._ticked, before, strict=True))
+            gap = time.perf_counter() - self._wall
+            used = time.process_time() - self._used
+            self._wall += gap
+            self._used += used
             is_suspension = gap - used > _LONGEST_GAP  # a long call that holds the GIL also leaves a gap, but works
-            self.suspensions += is_suspension
             self._seconds += used if is_suspension else gap
             return self._seconds
 

@@ -4,6 +4,7 @@ Nothing can interrupt a call that hangs inside XLA. So another thread makes each
 hears signals, gives up on it. Only these calls are timed: never the step's compilation, a save or a callback.
 """
 
+import functools
 import queue
 import threading
 import time
@@ -24,7 +25,7 @@ _BUSY = 0.05  # of a core
 
 
 class Watch:
-    def __init__(self, name: str, minutes: float, stop: Stop) -> None:
+    def __init__(self, name: str, minutes: float, stop: Stop | None = None) -> None:
         """`name` is that of the work, for the error."""
         self._name = name
         self._seconds = 60 * minutes
@@ -36,7 +37,7 @@ class Watch:
         self._is_closed = False
 
     def call(self, function: Callable[..., T], *arguments: Any, is_familiar: bool = False) -> T:
-        return self.result(self.start(lambda: function(*arguments)), is_familiar)
+        return self.result(self.start(functools.partial(function, *arguments)), is_familiar)
 
     def start(self, job: Callable[[], T], lane: int = 0) -> Future[T]:
         """The jobs of a lane run in order. Its thread is a daemon, because Python would wait for an executor's."""
@@ -61,7 +62,8 @@ class Watch:
                 advances = self._advances
                 self._longest = max(self._longest, idle)
                 waited = idle = 0.0
-            patience = min(self._seconds, _SECONDS_AFTER_A_SIGNAL) if self._stop.signal else self._seconds
+            is_signalled = self._stop and self._stop.signal
+            patience = min(self._seconds, _SECONDS_AFTER_A_SIGNAL) if is_signalled else self._seconds
             if idle > max(patience, _MARGIN * self._longest):
                 self._latest.clear()
                 raise RunError(

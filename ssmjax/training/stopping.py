@@ -8,13 +8,11 @@ from contextlib import contextmanager
 from typing import Any
 
 from ssmjax.settings.durations import parse_duration
-from ssmjax.training.clock import WorkClock
 
 
 class Stop:
     def __init__(self, after: str | float | None) -> None:
-        self.started = time.monotonic()
-        self.clock = WorkClock()  # for a budget. The time limit is by the wall, as a scheduler's is
+        self.started = time.monotonic()  # by the wall, as a scheduler's time limit is
         self._deadline = None if after is None else self.started + parse_duration(after, "--stop-after")
         self._asked_by: str | None = None
 

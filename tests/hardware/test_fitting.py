@@ -19,7 +19,8 @@ from tests.support import losses as logged
 
 
 def fit(stage, weights, budget):
-    return sum(memory_needed(fitting.fit(stage, weights, budget)))
+    fitted, compiled = fitting.fit(stage, weights, budget)
+    return fitted, sum(memory_needed(compiled))
 
 
 def planned(recipe, changes, stage=()):
@@ -39,14 +40,15 @@ def test_ssm_base_and_dlm_notebook_fit_three_quarters_of_8_gb_whole(name):
     recipe = "ssm-base" if name == "pretrain" else "dlm-notebook"
     changes = {"model": ssmjax.describe(recipe)["settings"]["model"], "rematerialize": recipe == "ssm-base"}
     stage, weights = planned(recipe, changes, [name])
-    assert 1e7 < fit(stage, weights, memory_budget("8GB")) <= 6e9
+    stage, needed = fit(stage, weights, memory_budget("8GB"))
+    assert 1e7 < needed <= 6e9
     assert stage.micro_batch == stage.settings.batch_size
 
 
 @pytest.mark.slow
 def test_rematerialisation_saves_memory():
     settings = {"model.depth": 4, "model.width": 32, "model.ngrams": 0, "optimizer": "adamw"}
-    kept, recomputed = (fit(*planned("ssm-small", settings | {"rematerialize": it}), 10**12) for it in (False, True))
+    kept, recomputed = (fit(*planned("ssm-small", settings | {"rematerialize": it}), 10**12)[1] for it in (False, True))
     assert recomputed < 0.6 * kept
 
 
@@ -54,9 +56,10 @@ def test_rematerialisation_saves_memory():
 def test_a_step_is_rematerialized_only_if_one_row_would_not_fit_otherwise():
     settings = {"model.depth": 4, "model.width": 32, "model.ngrams": 0, "optimizer": "adamw", "batch_size": 1}
     stage, weights = planned("ssm-small", settings | {"seq_len": 2048})
-    kept = fit(stage, weights, 10**12)
+    stage, kept = fit(stage, weights, 10**12)
     assert not stage.model.rematerialize
-    assert fit(stage, weights, kept - 1) < kept and stage.model.rematerialize
+    stage, needed = fit(stage, weights, kept - 1)
+    assert needed < kept and stage.model.rematerialize
     with pytest.raises(ssmjax.UserError, match="even with rematerialize"):
         fit(stage, weights, 1)
 
@@ -75,7 +78,8 @@ def test_the_logits_are_computed_again_only_to_save_memory(monkeypatch, remateri
 def test_a_vocabulary_of_100_352_at_32_x_512_is_split_to_fit_8_gb():
     model = {"model.vocabulary_size": 100_352, "model.depth": 3, "model.width": 768, "rematerialize": False}
     stage, weights = planned("ssm-base", model | {"batch_size": 32, "seq_len": 512, "accumulation": 1})
-    assert fit(stage, weights, memory_budget("8GB")) <= 6e9
+    stage, needed = fit(stage, weights, memory_budget("8GB"))
+    assert needed <= 6e9
     assert stage.micro_batch < 32
     assert stage.inputs(1).batch["tokens"].shape == (32 // stage.micro_batch, stage.micro_batch, 513)
 
@@ -132,6 +136,7 @@ def test_mfu_is_of_a_measured_ceiling_unless_a_peak_is_given(cli, corpus, tmp_pa
     cli("resume", run, "--steps", 2, "--set", "peak_tflops=1e-4")
     clock, trace, skipped = time.perf_counter, Stage.trace, []  # make compiling seem to take 1,000 s
     monkeypatch.setattr(time, "perf_counter", lambda: clock() + sum(skipped))
+    monkeypatch.setattr(time, "process_time", lambda used=time.process_time: used() + sum(skipped))
     monkeypatch.setattr(Stage, "trace", lambda *arguments: skipped.append(1000) or trace(*arguments))
     assert "%\n" in cli("resume", run, "--steps", 3, "--set", "peak_tflops=none").out
     first, given, measured = ssmjax.read_metrics(run)

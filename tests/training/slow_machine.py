@@ -1,17 +1,16 @@
 """A machine on which each step takes a second, and nothing else takes any time unless a test says so."""
 
 import dataclasses
-import sys
 from time import sleep
 from types import SimpleNamespace
 
-from ssmjax.training import loop, metrics
+from ssmjax.training import clock, compiling, metrics, stopping
 
 
 def slow_machine(monkeypatch):
     """Set `compiling` to that many seconds, `pace` to a step's, or `suspended[step]` to a suspension during it."""
     machine = SimpleNamespace(now=0.0, used=0.0, pace=1.0, compiling=0, suspended={})
-    real_line, real_compile = metrics.Metrics._line, loop._compile
+    real_line, real_compile = metrics.Metrics._line, compiling.CompiledSteps._compile
 
     def work(seconds):
         machine.now += seconds
@@ -19,20 +18,20 @@ def slow_machine(monkeypatch):
 
     def line(self, values, call):
         work(machine.pace)
-        suspension = machine.suspended.pop(self.totals["steps"] + 1, 0)
-        machine.now += suspension
-        return real_line(self, values, dataclasses.replace(call, seconds=machine.pace + suspension))
+        machine.now += machine.suspended.pop(self.totals["steps"] + 1, 0)
+        return real_line(self, values, dataclasses.replace(call, seconds=machine.pace))
 
     def compile_slowly(*arguments):
         work(machine.compiling)
         return real_compile(*arguments)
 
     # The clock gets no thread, so that the time never moves while it is read.
-    time = SimpleNamespace(monotonic=lambda: machine.now, process_time=lambda: machine.used, sleep=sleep)
-    for name, module in list(sys.modules.items()):
-        if name.startswith("ssmjax.training.") and name.rpartition(".")[2] in ("budget", "clock", "stopping"):
-            monkeypatch.setattr(module, "time", time, raising=False)
-            monkeypatch.setattr(module, "_tick", lambda reference: None, raising=False)
+    time = SimpleNamespace(process_time=lambda: machine.used, sleep=sleep)
+    time.monotonic = time.perf_counter = lambda: machine.now
+    monkeypatch.setattr(clock, "time", time)
+    monkeypatch.setattr(clock, "_tick", lambda reference: None)
+    monkeypatch.setattr(stopping, "time", time)
+    monkeypatch.setattr(clock.process, "command_started", None)
     monkeypatch.setattr(metrics.Metrics, "_line", line)
-    monkeypatch.setattr(loop, "_compile", compile_slowly)
+    monkeypatch.setattr(compiling.CompiledSteps, "_compile", compile_slowly)
     return machine

@@ -9,11 +9,10 @@ import numpy as np
 import pytest
 
 import ssmjax
-from ssmjax.runs.snapshots import Checkpoint
+from ssmjax.runs.snapshots import Progress
 from ssmjax.settings import recipes
 from ssmjax.training import budget
 from ssmjax.training.experiment import Experiment
-from ssmjax.training.ledger import Ledger
 from ssmjax.training.schedules import decay_factor, learning_rate_factor, replanned
 from tests.support import SMALL_DLM, SMALL_SSM, assert_same_run, flags
 from tests.training.slow_machine import slow_machine
@@ -38,17 +37,16 @@ def test_a_run_ends_on_time_though_the_machines_speed_drifts(corpus, guess, drif
     settings = recipes.load_recipe("ssm-tiny", SMALL_SSM | {"steps": guess, "data.paths": [corpus]})
     experiment = Experiment(dataclasses.replace(settings, budget="100s"), None, ssmjax.Reporter())
     (stage,) = experiment.stages
-    checkpoint = Checkpoint()
-    clock = SimpleNamespace(seconds=lambda: totals["seconds"], suspensions=0)
-    pacer = budget.Pacer(experiment, checkpoint.progress, Ledger(), clock, 10, lambda: None)
-    checkpoint.enter(1, stage.settings.name)
-    totals = checkpoint.progress.stages[stage.settings.name]
-    pacer.begin(stage)
-    while totals["steps"] < stage.settings.steps:
-        totals["steps"] += 1
+    progress = Progress()
+    clock = SimpleNamespace(seconds=lambda: totals["seconds"], head_start=10)
+    pace = budget.Budget(experiment, progress, budget.Ledger(), clock, lambda stages, ledger: None)
+    progress.enter(1, stage.settings.name)
+    totals = progress.stages[stage.settings.name]
+    for step in (step for _, steps in pace.segments(stage) for step in steps):
+        progress.step = totals["steps"] = step
         totals["seconds"] += 0.05 * (drift if totals["seconds"] > 50 else 1)
-        if totals["steps"] == pacer.next_look:
-            pacer.look(stage, totals)
+    assert stage.settings.steps == guess and pace.is_finished()
+    (stage,) = pace.stages
     assert 10 + totals["seconds"] == pytest.approx(99, abs=1.5)
     rates = np.array([stage.lr_factor(step) for step in range(1, totals["steps"] + 1)])
     assert rates.max() == pytest.approx(1, abs=0.05) and rates[-1] < 0.01 and abs(np.diff(rates[5:])).max() < 0.01

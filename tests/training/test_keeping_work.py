@@ -81,7 +81,7 @@ def test_a_run_keeps_the_recipe_that_it_began_with(corpus, tmp_path, monkeypatch
 
 
 def test_a_save_that_cannot_be_read_back_fails_and_displaces_nothing(cli, trained, tmp_path, monkeypatch):
-    run, saver = shutil.copytree(trained, tmp_path / "run"), type(snapshots.checkpointer())
+    run, saver = shutil.copytree(trained, tmp_path / "run"), type(stored_arrays.checkpointer())
     save = saver.save
 
     def losing_the_index(self, folder, *arguments, **options):

@@ -97,7 +97,7 @@ def test_callbacks_run_unwatched_in_the_callers_thread(corpus, tmp_path):
 
 def test_the_work_clock_leaves_out_only_gaps_without_work(monkeypatch):
     now = SimpleNamespace(wall=0.0, used=0.0)
-    time = SimpleNamespace(monotonic=lambda: now.wall, process_time=lambda: now.used, sleep=clock.time.sleep)
+    time = SimpleNamespace(perf_counter=lambda: now.wall, process_time=lambda: now.used, monotonic=lambda: 0)
     monkeypatch.setattr(clock, "time", time)
     monkeypatch.setattr(clock, "_tick", lambda reference: None)
     work, readings = clock.WorkClock(), []
@@ -105,7 +105,22 @@ def test_the_work_clock_leaves_out_only_gaps_without_work(monkeypatch):
         now.wall += wall
         now.used += used
         readings.append(work.seconds())
-    assert readings == [0.5, 0.5, 20.5] and work.suspensions == 1
+    assert readings == [0.5, 0.5, 20.5]
+
+
+def test_a_suspension_is_in_no_steps_seconds(corpus, tmp_path, monkeypatch):
+    class Suspending(ssmjax.Callback):
+        def needs_weights(self, step):
+            return False
+
+        def on_step(self, training):
+            asleep.append(3600)  # while the next step is running
+
+    asleep, real = [], clock.time
+    time = SimpleNamespace(**vars(real) | {"perf_counter": lambda: real.perf_counter() + sum(asleep)})
+    monkeypatch.setattr(clock, "time", time)
+    ssmjax.train("ssm-tiny", data=corpus, out=tmp_path, settings=SMALL_SSM | {"steps": 6}, callbacks=[Suspending()])
+    assert len(asleep) == 6 and all(0 < line["seconds"] < 600 for line in ssmjax.read_metrics(tmp_path))
 
 
 @pytest.mark.slow

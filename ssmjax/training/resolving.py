@@ -1,0 +1,155 @@
+"""The one way from a recipe and a user's changes, or from a run folder, to a run that is ready to train.
+
+Each takes two steps. The first is quick and gives the settings, so that a mistake shows before any slow work.
+"""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from ssmjax import arrays
+from ssmjax.arrays import Params
+from ssmjax.data.tokenizers import Tokenizer
+from ssmjax.errors import UserError, blaming
+from ssmjax.hardware.devices import start_devices
+from ssmjax.inference.trained import TrainedModel
+from ssmjax.models.registry import build_model
+from ssmjax.reporting import Reporter
+from ssmjax.runs import upgrading
+from ssmjax.runs.folder import RunFolder
+from ssmjax.runs.manifest import NAME as MANIFEST
+from ssmjax.runs.manifest import Manifest
+from ssmjax.runs.snapshots import Frozen, Snapshots
+from ssmjax.settings import recipes
+from ssmjax.settings.schema import Settings
+from ssmjax.settings.validation import build
+from ssmjax.training import auto, budget, resuming
+from ssmjax.training.context import with_trained_context
+from ssmjax.training.experiment import Experiment
+from ssmjax.training.warm_start import warm_start
+
+
+@dataclass
+class Start:
+    """A run that has passed every check, and of which nothing is written yet."""
+
+    experiment: Experiment
+    manifest: Manifest
+    weights: Params = field(default_factory=dict)  # from --init-from
+    part_steps: Mapping[str, int] = field(default_factory=dict)  # that those were trained for
+
+    def write(self, folder: RunFolder) -> None:
+        """Fill the claimed folder, or if it has trained, mend what these weights can."""
+        experiment = self.experiment
+        frozen = experiment.stages[0].stored_once(self.weights)
+        if folder.is_blank():
+            folder.create(
+                self.manifest,
+                experiment.settings,
+                experiment.data.tokenizer,
+                self.weights,
+                experiment.held_out,
+                self.part_steps,
+                frozen=frozen,
+            )
+            return
+        folder.tokenizer()  # training does not read it, but would end in a run that cannot be opened
+        if frozen and self.manifest.parents == folder.manifest().parents:
+            Snapshots(folder.locked()).keep_frozen(self.weights, Frozen(frozen), experiment.reporter)
+
+
+@dataclass(frozen=True)
+class Request:
+    """What a recipe and a user's changes ask for."""
+
+    name: str
+    recipe: dict[str, Any]  # as it is written
+    is_built_in: bool
+    changes: Mapping[str, Any]
+    settings: Settings
+    stored: Manifest | None  # of the run, if it has trained already
+
+    def prepare(self, source: TrainedModel | None, reporter: Reporter) -> Start:
+        """Read the data, build the model and the stages, and take the weights of any `source`."""
+        settings = self.settings
+        tokenizer = None
+        weights: Params = {}
+        if source:
+            settings, tokenizer, weights = warm_start(settings, source, self.changes, reporter)
+        experiment = _experiment(settings, tokenizer, reporter, self.stored)
+        resuming.check_left_out(recipes.load_recipe(self.recipe, {}), experiment, weights)
+        manifest = experiment.manifest(self.name, {part: arrays.digest(values) for part, values in weights.items()})
+        manifest = dataclasses.replace(manifest, built_in_recipe=self.recipe if self.is_built_in else None)
+        return Start(experiment, manifest, weights, source.progress.part_steps if source else {})
+
+
+def resolve(
+    recipe: recipes.Recipe,
+    changes: Mapping[str, Any],
+    stages: Sequence[str],
+    reporter: Reporter,
+    folder: RunFolder | None = None,
+    is_new_model: bool = True,
+) -> Request:
+    """A run in `folder` keeps the built-in recipe and the defaults that it began with, so the same command goes on."""
+    name = recipes.name_of(recipe)
+    is_built_in = str(recipe) in recipes.built_in()
+    is_auto = is_built_in and name == auto.NAME
+    if is_auto and not is_new_model:
+        raise UserError("auto chooses a new model, so it takes no --init-from. Give --budget with another recipe.")
+    values = recipes.read_recipe(recipe)
+    stored = folder.manifest() if folder and not folder.is_blank() else None
+    if folder and stored and is_built_in and stored.recipe == name:
+        if stored.built_in_recipe not in (None, values) and not is_auto:
+            reporter.note(f"The recipe {name} has changed since {folder.path} began. The run keeps its own settings.")
+        values = stored.built_in_recipe or values
+    elif is_auto:
+        values = auto.fitted_recipe(changes, reporter)
+    settings = recipes.load_recipe(values, changes, [stages] if isinstance(stages, str) else stages)
+    if is_new_model and (not stored or upgrading.fits_context(stored.release)):
+        settings = with_trained_context(settings, changes)
+    if stored:
+        stored_settings = build(Settings, stored.settings)
+        settings = upgrading.command(settings, values, changes, stored.release)
+        settings = budget.with_stored_steps(settings, stored_settings)
+        settings = resuming.with_stored_warm_ups(settings, stored_settings, recipes.load_recipe(values, {}))
+    return Request(name, values, is_built_in, changes, settings, stored)
+
+
+def settings_to_resume(folder: RunFolder, changes: Mapping[str, Any]) -> Settings:
+    stored_settings = folder.settings()
+    if folder.is_imported():
+        raise UserError(
+            f"{folder.path} has no training to go on with. Use `ssmjax train RECIPE --init-from {folder.path}`."
+        )
+    settings = recipes.change(stored_settings, changes)
+    start_devices()
+    with blaming(folder.path / MANIFEST):
+        build_model(stored_settings, 1)
+    return settings
+
+
+def prepare_to_resume(folder: RunFolder, settings: Settings, reporter: Reporter) -> Start:
+    stored = folder.manifest()
+    tokenizer = folder.tokenizer() if settings.data.tokenizer == folder.settings().data.tokenizer else None
+    experiment = _experiment(settings, tokenizer, reporter, stored)
+    return Start(experiment, experiment.manifest(stored.recipe, stored.parents))
+
+
+def _experiment(
+    settings: Settings, tokenizer: Tokenizer | None, reporter: Reporter, stored: Manifest | None
+) -> Experiment:
+    try:
+        experiment = Experiment(settings, tokenizer, reporter)
+    except UserError as error:
+        if stored and stored.release < upgrading.RELEASE:
+            raise UserError(
+                f"{error} If that is about data that has not changed, release {stored.release} read it by other "
+                "rules. To keep the run's weights, start a new one with --init-from."
+            ) from error
+        raise
+    experiment.check_model(may_refuse=not stored)
+    if stored:
+        experiment.data.recognise(stored.hashes, stored.release)
+    return experiment
