@@ -110,7 +110,7 @@ def plan(recipe: str, changes: dict[str, Any]) -> tuple[Experiment, Any]:
 
 
 def measure(stage: Stage, weights: Any, memory: str | None) -> dict[str, Any]:
-    compiled = fit(stage, weights, stage_budget(stage, memory))
+    stage, compiled = fit(stage, weights, stage_budget(stage, memory))
     cost, peak = gpu_programs.count(compiled.as_text()), peaks.peak_operations(stage.model.precision)
     operations = peaks.model_operations(stage.trace(weights)) / stage.placement.device_count
     return {

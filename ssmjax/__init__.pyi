@@ -17,7 +17,6 @@ from ssmjax.api.new_model import new_model as new_model
 from ssmjax.api.prepare import prepare as prepare
 from ssmjax.api.profile import profile as profile
 from ssmjax.api.report import report as report
-from ssmjax.api.running import Summary as Summary
 from ssmjax.api.serve import serve as serve
 from ssmjax.api.train import resume as resume
 from ssmjax.api.train import train as train
@@ -48,4 +47,5 @@ from ssmjax.ops.segments import Segments as Segments
 from ssmjax.reporting import Reporter as Reporter
 from ssmjax.runs.logs import read_metrics as read_metrics
 from ssmjax.settings.recipes import list_recipes as list_recipes
+from ssmjax.training.running import Summary as Summary
 from ssmjax.web.server import Server as Server

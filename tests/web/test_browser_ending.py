@@ -21,7 +21,7 @@ HIDE = "Object.defineProperty(document, 'hidden', {value: true})"
 HELD_COMMAND = """
 import sys
 from ssmjax.cli.main import run
-from ssmjax.api import running
+from ssmjax.training import running
 
 train_stage = running.train_stage
 running.train_stage = lambda *arguments: input() and train_stage(*arguments)

@@ -1,1 +1,0 @@
-from ssmjax.training.running import Summary as Summary
