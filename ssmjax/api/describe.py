@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, cast
 
 from ssmjax import arrays
 from ssmjax.api.load import load
@@ -31,31 +31,33 @@ def describe(
 
     A recipe's weights are counted without being made.
     """
-    reporter, trained = reporter or Reporter(), None
-    if isinstance(source, TrainedModel):
-        trained = source
-    elif (folder := run_at(source)) is None:
-        chosen, settings = recipes.load_recipe(recipes.read_recipe(source), settings or {}), None
-        size = _vocabulary_size(chosen, reporter)
-    elif is_export(folder) or folder.snapshots.paths():
-        trained = load(folder.path, reporter=reporter)
-    else:  # a run that has no checkpoint yet
-        chosen, size = folder.settings(), folder.tokenizer().vocabulary_size
+    reporter = reporter or Reporter()
+    folder = None if isinstance(source, TrainedModel) else run_at(source)
+    if folder is None and not isinstance(source, TrainedModel):
+        recipe = recipes.load_recipe(recipes.read_recipe(source), settings or {})
+        return _description(recipe, _vocabulary_size(recipe, reporter))
     if settings:
         raise UserError(f"The settings of the run {source} are fixed. Leave --set out.")
-    if trained:
-        chosen, size = trained.settings, trained.tokenizer.vocabulary_size
-    # Some recipes take their model from --init-from.
-    model = without_kernels(build_model(chosen, size)) if chosen.model else None
-    plan = model.plan() if model else {}
-    weights = trained.params if trained else plan
-    parts = {name: arrays.count(weights[name]) for name in plan if name in weights}
-    values: dict[str, Any] = dataclasses.asdict(chosen) | {"model": model_settings(chosen, model) if model else {}}
-    for stage, written in zip(chosen.stages, values["stages"], strict=True):
-        written["objective"] |= dataclasses.asdict(build_objective(stage))
-        written["optimizer"] = dataclasses.asdict(stage.optimizer.written_out())
-    progress = {} if trained is None else {"progress": dataclasses.asdict(trained.progress)}
-    return {"parts": parts, "parameters": sum(parts.values()), "settings": values, **progress}
+    if folder and not is_export(folder) and not folder.snapshots.paths():  # it has no checkpoint yet
+        return _description(folder.settings(), folder.tokenizer().vocabulary_size)
+    trained = load(folder.path if folder else cast(TrainedModel, source), reporter=reporter)
+    description = _description(trained.settings, trained.tokenizer.vocabulary_size, trained.params)
+    return description | {"progress": dataclasses.asdict(trained.progress)}
+
+
+def _description(settings: Settings, vocabulary_size: int, weights: arrays.Params | None = None) -> dict[str, Any]:
+    values = dataclasses.asdict(settings)
+    parts = {}
+    if settings.model:  # some recipes take theirs from --init-from
+        model = without_kernels(build_model(settings, vocabulary_size))
+        plan = model.plan()
+        counted = plan if weights is None else weights
+        parts = {name: arrays.count(counted[name]) for name in plan if name in counted}
+        values["model"] = model_settings(settings, model)
+    for stage, stage_values in zip(settings.stages, values["stages"], strict=True):
+        stage_values["objective"] |= dataclasses.asdict(build_objective(stage))
+        stage_values["optimizer"] = dataclasses.asdict(stage.optimizer.written_out())
+    return {"parts": parts, "parameters": sum(parts.values()), "settings": values}
 
 
 def _vocabulary_size(settings: Settings, reporter: Reporter) -> int:

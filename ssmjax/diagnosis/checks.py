@@ -85,9 +85,9 @@ def _outlook(kernel: Kernel) -> dict[str, Any]:
         return {"runs": False, "reason": f"A CPU only interprets {title}, slowly, if you set {ASKED_BY[kernel]}."}
     if kernel == "attention" and precision != "bf16":
         return {"runs": False, "reason": f"In fp32, {title} runs only if you set {ASKED_BY[kernel]}."}
-    earlier = verdicts.remembered(kernel)
-    lines = [f"{'Used' if it.wins else 'Not used'} for {subject}: {it.reason}." for subject, it in earlier.items()]
-    if earlier and not any(it.wins for it in earlier.values()):
+    known = verdicts.remembered(kernel)
+    lines = [f"{'Used' if it.wins else 'Not used'} for {subject}: {it.reason}." for subject, it in known.items()]
+    if known and not any(it.wins for it in known.values()):
         return {"runs": False, "reason": f"So far, {title} has won no trial on this device.", "trials": lines}
     return {"runs": True, "reason": f"Using {title} for each size at which it wins its trial.", "trials": lines}
 

@@ -34,11 +34,11 @@ def trials(vary: Mapping[str, Any], seeds: range, fixed: Collection[str] = ()) -
         raise UserError(f"{both[0]} is both varied and set. Leave one of them out.")
     if "seed" in choices and len(seeds) > 1:
         raise UserError("Both --seeds and --vary give the seeds. Leave one of them out.")
-    chosen = [build(Settings, {"model": {}, "seed": it}).seed for it in choices.pop("seed", ())] or seeds
-    if (count := len(chosen) * math.prod(map(len, choices.values()))) > MOST_TRIALS:
+    all_seeds = [build(Settings, {"model": {}, "seed": it}).seed for it in choices.pop("seed", ())] or seeds
+    if (count := len(all_seeds) * math.prod(map(len, choices.values()))) > MOST_TRIALS:
         raise UserError(f"That is {count:,} trials, and a sweep takes at most {MOST_TRIALS:,}. Vary less.")
     grid = [dict(zip(choices, values, strict=True)) for values in itertools.product(*choices.values())]
-    return [Trial(_name(settings, seed), settings, seed) for seed in chosen for settings in grid]
+    return [Trial(_name(settings, seed), settings, seed) for seed in all_seeds for settings in grid]
 
 
 def _values(key: str, values: Any) -> list[Any]:

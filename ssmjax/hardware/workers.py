@@ -43,7 +43,7 @@ class Ended(RunError):
 
 
 class Worker:
-    """A child with more environment `variables`. After an error, or once it has retired, it `is_spent`.
+    """A child with more environment `variables`.
 
     With `keeps_log`, what it prints goes to `log()` and not to standard error. With `own_session`, Ctrl-C does not
     reach it. With `seconds`, it is killed if it stays silent for that long during a call.
@@ -69,7 +69,12 @@ class Worker:
         )
         self._channel = Channel(self._process.stdout, self._process.stdin)
         self._last_function: Any = None
-        self.is_spent = False
+        self._is_ready = True
+
+    @property
+    def is_spent(self) -> bool:
+        """After an error, or once it has retired or died, the next call needs another worker."""
+        return not self._is_ready or self._process.poll() is not None
 
     def call(self, function: Callable[..., T], *arguments: Any, reporter: Reporter | None = None) -> T:
         """`function(*arguments)`, with `reporter=` if there is one. An error comes back as a UserError or a RunError.
@@ -78,13 +83,13 @@ class Worker:
         """
         self._channel.send(None if function is self._last_function else function, arguments, reporter is not None)
         self._last_function = function
-        self.is_spent = True  # unless it returns, and has not retired
+        self._is_ready = False  # unless it returns, and has not retired
         tasks: dict[int, tuple[ExitStack, Advance]] = {}
         with ExitStack() as shown:
             while True:
                 match self._receive():
                     case "result", result, has_retired:
-                        self.is_spent = has_retired
+                        self._is_ready = not has_retired
                         return result
                     case "error", error:
                         raise error

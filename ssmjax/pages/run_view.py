@@ -49,9 +49,9 @@ class RunView:
             stage = stage or (names[-1] if names else None)
             shown |= {"stage": stage, "skimmed": skimmed, "damaged_lines": log.damaged, **_times(shown, log)}
             shown |= {"figures": {}, "series": {}, "not_finite": [], "baselines": {}, "counters": []}
-            if chosen := log.stages.get(stage or ""):
-                shown |= {"figures": figures.stage_figures(chosen), "baselines": chosen.baselines}
-                shown |= chart_series(chosen, buckets, first, last) | {"counters": sorted(chosen.counters)}
+            if stage_log := log.stages.get(stage or ""):
+                shown |= {"figures": figures.stage_figures(stage_log), "baselines": stage_log.baselines}
+                shown |= chart_series(stage_log, buckets, first, last) | {"counters": sorted(stage_log.counters)}
         shown["tokens_per_second"] = shown["figures"].get("tokens_per_second")
         shown |= {"markers": read_markers(self._run), "markers_damage": damage(self._run)}
         changes = [modified_at(self._run, name) for name in (manifest.NAME, SAMPLES, PROFILE)]

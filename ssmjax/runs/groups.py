@@ -94,12 +94,12 @@ def _telling_apart(runs: list[Traits]) -> tuple[list[str], list[str]]:
         return len({tuple(run.get(key) for key in keys) for run in runs})
 
     keys = [key for key in dict.fromkeys([*_NAMED_FIRST, *(key for run in runs for key in run)]) if count([key]) > 1]
-    chosen = [key for key in keys if all(key in run for run in runs) and not _IMPLIED.match(key)]
-    naming = list(chosen) if len(chosen) <= _MOST_NAMED else []
-    for key in chosen + keys:
+    explicit = [key for key in keys if all(key in run for run in runs) and not _IMPLIED.match(key)]
+    naming = list(explicit) if len(explicit) <= _MOST_NAMED else []
+    for key in explicit + keys:
         if count([*naming, key]) > count(naming):
             naming.append(key)
-    return naming, list(dict.fromkeys(naming + chosen))
+    return naming, list(dict.fromkeys(naming + explicit))
 
 
 def _brief(key: str, value: str, runs: Iterable[Traits]) -> str:

@@ -86,3 +86,26 @@ def test_a_child_takes_only_plugins_from_the_current_folder_and_cleans_up(tmp_pa
     finally:
         worker.close()
     assert numpy != tmp_path == plugin and not folder.exists()
+
+
+RANKED = """
+import dataclasses, ssmjax
+
+@dataclasses.dataclass(frozen=True)
+class Ranked(ssmjax.Objective):
+    main_score = "size"
+
+    def __call__(self, model, params, batch, context):
+        first = model(params, batch["tokens"])[0][..., 0]
+        return {"loss": ssmjax.mean(first**2, batch["mask"]), "size": ssmjax.mean(abs(first), batch["mask"])}, None
+"""
+
+
+@pytest.mark.slow
+def test_sweep_and_compare_show_the_score_that_the_objective_names(out, corpus, tmp_path):
+    (tmp_path / "ranked.py").write_text(RANKED)
+    settings = QUICK | {"objective": f"{tmp_path}/ranked.py:Ranked"}
+    (row,) = ssmjax.sweep("ssm-tiny", data=corpus, settings=settings, out=tmp_path / "ranked")["trials"]
+    scores = ssmjax.load(row["run"]).progress.stages["pretrain"]["scores"]
+    assert row["loss"] == scores["size"]["value"] != scores["loss"]["value"]
+    assert ssmjax.compare([row["run"]])[0]["loss"] == pytest.approx(row["loss"], rel=1e-3)
