@@ -96,7 +96,7 @@ class Ranked(ssmjax.Objective):
     main_score = "size"
 
     def __call__(self, model, params, batch, context):
-        first = model(params, batch["tokens"])[0][..., 0]
+        first = model(params, batch["tokens"])[0][..., 0] - 2
         return {"loss": ssmjax.mean(first**2, batch["mask"]), "size": ssmjax.mean(abs(first), batch["mask"])}, None
 """
 
