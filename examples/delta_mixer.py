@@ -15,7 +15,7 @@ import ssmjax
 
 class Delta(nn.Module):
     width: int  # no default, so it is the model's
-    head_size: int = 16  # the setting model.mixer_options.head_size
+    head_size: int = 16  # the setting model.mixer_options.Delta.head_size
 
     def initial_state(self, batch_size: int) -> Any:
         memory = jnp.zeros((batch_size, self.width // self.head_size, self.head_size, self.head_size))

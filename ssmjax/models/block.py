@@ -1,6 +1,8 @@
 """One block of a stack: a mixer and perhaps an MLP, each with a norm before it and a sum after it."""
 
 import functools
+import operator
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -125,3 +127,25 @@ class Block:
         with jax.named_scope(label):
             x = stored(x + dropout(y, self.dropout, noise, self.design.noise_by_time))
             return self.design.normalize(weights.get(f"{label}_norm"), x) if self.design.post_norm else x
+
+
+@jax.named_scope("blocks")
+def recomputing(pattern: Sequence[Callable], x: Stream, layers: list[Layer]) -> tuple[Stream, list[State]]:
+    """Run the blocks so that the backward pass computes each again. `pattern` is the blocks that repeat.
+
+    The repeats are a loop: unrolled, XLA's CPU compiler merges the recomputation away and saves nothing.
+    """
+    period = len(pattern)
+
+    def repeat(x: Stream, group: list[Layer]) -> tuple[Stream, list[State]]:
+        states = []
+        for run, layer in zip(pattern, group, strict=False):
+            x, state, _ = jax.checkpoint(run, prevent_cse=period > 1)(x, layer)
+            states.append(state)
+        return x, states
+
+    groups = [layers[start : start + period] for start in range(0, len(layers) - period + 1, period)]
+    x, stacked = jax.lax.scan(repeat, x, jax.tree.map(lambda *each: jnp.stack(each), *groups))
+    states = [state for n in range(len(groups)) for state in jax.tree.map(operator.itemgetter(n), stacked)]
+    x, rest = repeat(x, layers[len(states) :])
+    return x, states + rest

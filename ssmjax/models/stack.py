@@ -1,9 +1,7 @@
 """Embeddings, a list of blocks and a head."""
 
 import functools
-import operator
 from abc import abstractmethod
-from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -14,17 +12,18 @@ from jaxtyping import Array, Bool, Float, Int
 
 from ssmjax.arrays import Params, State
 from ssmjax.errors import UserError, unknown
-from ssmjax.models.block import Block, Layer, Sown
+from ssmjax.models.block import Block, Layer, Sown, recomputing
 from ssmjax.models.contract import Activations, LanguageModel
 from ssmjax.models.design import Design
-from ssmjax.models.layers import Noise, dense, dropout, scramble
+from ssmjax.models.embedding import Embedding
+from ssmjax.models.layers import Noise, dense, scramble
 from ssmjax.models.mixers.base import Host, Mixer, Stream
 from ssmjax.models.mixers.options import read_options
 from ssmjax.models.mixers.registry import MIXERS, build_mixer, short_name
 from ssmjax.models.parameters import Parameter, Plan, with_role, zeros
 from ssmjax.models.user_code import blaming_code
 from ssmjax.ops.defaults import Defaults
-from ssmjax.ops.products import Stored, activation_type, contract, table_rows
+from ssmjax.ops.products import Stored, activation_type, contract
 from ssmjax.ops.segments import Segments
 from ssmjax.settings.validation import BelowOne, Count
 
@@ -94,6 +93,10 @@ class Stack(LanguageModel):
         return self._blocks[mixer].has_mlp
 
     @functools.cached_property
+    def _embedding(self) -> Embedding:
+        return Embedding(self.design, self.vocabulary_size, self.width, self.context)
+
+    @functools.cached_property
     def _blocks(self) -> dict[str, Block]:
         """One for each name, even if the depth does not reach it, so that a mistake shows at any depth."""
         return {name: self._build_block(name) for name in dict.fromkeys(self.mixer_names())}
@@ -126,11 +129,6 @@ class Stack(LanguageModel):
 
     def plan(self) -> Plan:
         design, width, vocabulary = self.design, self.width, self.vocabulary_size
-        embedding = {"tokens": Parameter((vocabulary, width), design.embedding, token_axis=0)}
-        if design.learned_positions:
-            embedding["positions"] = Parameter((self.context, width), design.embedding)
-        if design.ngrams:
-            embedding["ngrams"] = Parameter((design.ngrams * design.ngram_rows, width // design.ngrams), zeros)
         head = {}
         if design.head:
             head["weight"] = Parameter((width, vocabulary), design.head, token_axis=1)
@@ -138,12 +136,12 @@ class Stack(LanguageModel):
             head["bias"] = Parameter((vocabulary,), zeros, token_axis=0)
         blocks = {f"block_{n}": self._blocks[name].plan for n, name in enumerate(self.block_mixers())}
         head = design.norm_plan("norm", width) | with_role("output", head)
-        return {"embedding": with_role("tables", embedding), **blocks, "head": head}
+        return {"embedding": self._embedding.plan(), **blocks, "head": head}
 
     def initial_state(self, batch_size: int) -> State:
         """Checkpoints store a carried state under these names."""
         state: State = {
-            "ngrams": [np.zeros((batch_size, 1), np.uint32)] * self.design.ngrams,
+            "ngrams": self._embedding.initial_state(batch_size),
             "blocks": [self._blocks[name].initial_state(batch_size) for name in self.block_mixers()],
         }
         if self.design.learned_positions or any(mixer.reads_positions for mixer in self.built_mixers()):
@@ -182,7 +180,7 @@ class Stack(LanguageModel):
 
     def embed(self, params: Params, tokens: Int[Array, "batch time"], segments: Segments | None = None) -> Stream:
         """The first block's input, for rows that continue no earlier call."""
-        ngrams = [np.zeros((len(tokens), 1), np.uint32)] * self.design.ngrams
+        ngrams = self._embedding.initial_state(len(tokens))
         segments = self._whole_rows(tokens) if segments is None else segments
         return self._embed(params, tokens, ngrams, segments, None)[0].astype(jnp.float32)
 
@@ -245,12 +243,9 @@ class Stack(LanguageModel):
         return (_NGRAMS,) if self.design.ngrams and type(self).features is Stack.features else ()
 
     def rows_read(self, tokens: Array, state: State, resets: Array | None) -> dict[str, Array]:
-        return {name: self.ngram_indices(tokens, state, resets) for name in self.sparse_tables()}
-
-    def ngram_indices(self, tokens: Array, state: State, resets: Array | None) -> Int[Array, "batch time ngrams"]:
-        """The rows of the n-gram tables that `features` will read."""
-        state = self.initial_state(len(tokens)) if state is None else state
-        return _ngram_rows(tokens, state["ngrams"], Segments(tokens.shape, resets=resets), self.design.ngram_rows)[0]
+        history = self._embedding.initial_state(len(tokens)) if state is None else state["ngrams"]
+        segments = Segments(tokens.shape, resets=resets)
+        return {name: self._embedding.ngram_rows(tokens, history, segments)[0] for name in self.sparse_tables()}
 
     def _segments(
         self, tokens: Array, state: State, lengths: Array | None = None, resets: Array | None = None
@@ -296,7 +291,7 @@ class Stack(LanguageModel):
         layers = _layers(params, state, noise)
         runs = [functools.partial(self._block, name, segments) for name in self.block_mixers()]
         if self.rematerialize and tokens.shape[1] > 1:  # decoding should not copy the weights for every token
-            x, blocks = _recomputing(runs[: len(self.mixer_names())], x, layers)
+            x, blocks = recomputing(runs[: len(self.mixer_names())], x, layers)
         else:
             blocks = []
             for n, (run, layer) in enumerate(zip(runs, layers, strict=True)):
@@ -306,23 +301,11 @@ class Stack(LanguageModel):
         onward = {"ngrams": ngrams, "blocks": blocks} | ({"length": segments.total} if "length" in state else {})
         return self.final_norm(params, x), onward
 
-    @jax.named_scope("embedding")
     def _embed(
         self, params: Params, tokens: Array, state: State, segments: Segments, noise: Noise
     ) -> tuple[Stream, State]:
-        design, tables = self.design, params["embedding"]
-        x = table_rows(tables["tokens"], tokens)
-        if design.learned_positions:
-            positions = jnp.arange(tokens.shape[1]) if segments.is_plain else segments.positions
-            # A position past the context gets NaN, where indexing would quietly repeat the last one.
-            x += jnp.take(tables["positions"], positions, axis=0, mode="fill")
-        if design.ngrams:
-            rows, state = _ngram_rows(tokens, state, segments, design.ngram_rows)
-            rows = params[NGRAM_PLACES]["ngrams"][rows] if NGRAM_PLACES in params else rows
-            # Whole rows are dropped, as those of an n-gram that training never saw will be missing.
-            kept = dropout(jnp.ones((*rows.shape, 1)), design.ngram_dropout, noise, design.noise_by_time)
-            x += (table_rows(tables["ngrams"], rows) * kept).reshape(x.shape)  # each order fills a share of the width
-        x = dropout(x, design.embedding_dropout, noise, design.noise_by_time)
+        places = params[NGRAM_PLACES]["ngrams"] if NGRAM_PLACES in params else None
+        x, state = self._embedding(params["embedding"], tokens, state, segments, noise, places)
         return x.astype(activation_type(self.precision)), state
 
     # Jitted so that each kind of block is traced and differentiated once, however deep the stack.
@@ -349,35 +332,3 @@ def _unstored(x: Any) -> Any:
     """A fresh state is one number, broadcast. As a NumPy constant, the program would hold and read all of it."""
     is_uniform = isinstance(x, np.ndarray) and x.size > 0 and not any(x.strides)
     return jnp.full(x.shape, x.flat[0]) if is_uniform else x
-
-
-def _ngram_rows(tokens: Array, state: State, segments: Segments, size: int) -> tuple[Array, State]:
-    """For each token, the rows of the n-grams that it ends: one in each of the tables, which lie end to end."""
-    hashes, onward = [tokens[..., None].astype(jnp.uint32) + 1], []
-    for before in state:
-        shorter, last = segments.delay(hashes[-1], before)
-        hashes.append(scramble(scramble(shorter) + hashes[0]))
-        onward.append(last)
-    return (jnp.concatenate(hashes[1:], axis=-1) % size).astype(int) + size * np.arange(len(state)), onward
-
-
-@jax.named_scope("blocks")
-def _recomputing(pattern: Sequence[Callable], x: Stream, layers: list[Layer]) -> tuple[Stream, list[State]]:
-    """Run the blocks so that the backward pass computes each again. `pattern` is the blocks that repeat.
-
-    The repeats are a loop: unrolled, XLA's CPU compiler merges the recomputation away and saves nothing.
-    """
-    period = len(pattern)
-
-    def repeat(x: Stream, group: list[Layer]) -> tuple[Stream, list[State]]:
-        states = []
-        for run, layer in zip(pattern, group, strict=False):
-            x, state, _ = jax.checkpoint(run, prevent_cse=period > 1)(x, layer)
-            states.append(state)
-        return x, states
-
-    groups = [layers[start : start + period] for start in range(0, len(layers) - period + 1, period)]
-    x, stacked = jax.lax.scan(repeat, x, jax.tree.map(lambda *each: jnp.stack(each), *groups))
-    states = [state for n in range(len(groups)) for state in jax.tree.map(operator.itemgetter(n), stacked)]
-    x, rest = repeat(x, layers[len(states) :])
-    return x, states + rest

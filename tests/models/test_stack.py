@@ -178,12 +178,12 @@ def test_a_run_keeps_its_plug_in_and_resumes_with_its_carried_state(corpus, tmp_
     assert_same_run("whole", "split")
 
 
-def test_a_run_that_stored_no_mixers_cannot_change_them(tmp_path):
+def test_a_run_that_stored_no_mixers_cannot_resume_with_others(tmp_path):
     run, changed = copy_run("ssm", tmp_path), {"model.mixers": "linear"}
     with pytest.raises(UserError, match=r"model\.mixers was"):
         ssmjax.resume(run, data=data_of("ssm"), settings=changed)
-    with pytest.raises(UserError, match=r"fixes model\.mixers"):
-        ssmjax.train("ssm-tiny", data=data_of("ssm"), out=tmp_path / "new", init_from=run, settings=changed)
+    new = ssmjax.new_model("ssm-tiny", data=data_of("ssm"), init_from=run, settings=changed)
+    assert set(new.model.block_mixers()) == {"linear"}
 
 
 def test_a_flat_file_cannot_hold_a_hybrid(tmp_path):
