@@ -40,7 +40,6 @@ class Context(NamedTuple):
 class Objective(ABC):
     """Subclass it as a frozen dataclass. Its fields become the settings under `objective`."""
 
-    model_kind: ClassVar[type] = LanguageModel
     shortest_row: ClassVar[int] = 2
     follows_state: ClassVar[bool] = True  # whether it honours `context.state` and `batch["resets"]`
     reads_text: ClassVar[bool] = True  # whether its feed needs the run's data as running text
@@ -82,7 +81,7 @@ class Objective(ABC):
 
     def suits(self, model: LanguageModel) -> bool:
         """Whether the model can do what it asks."""
-        return isinstance(model, self.model_kind)
+        return True
 
     def can_score(self, model: LanguageModel, params: Params) -> bool:
         return self.suits(model) and all(name in params for name in self.parts(model))

@@ -1,9 +1,9 @@
 """A stage made ready to run: its objective, trainable parts, inputs and state."""
 
-import copy
-import dataclasses
 import functools
 import zlib
+from collections.abc import Callable
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 import jax
@@ -11,17 +11,17 @@ import numpy as np
 
 from ssmjax import arrays
 from ssmjax.arrays import Batch, Params
-from ssmjax.data.feeds import Layout
+from ssmjax.data.feeds import Feed, Layout
 from ssmjax.data.run_data import RunData
 from ssmjax.errors import UserError
 from ssmjax.hardware.hosts import own_copies, to_host
 from ssmjax.hardware.mesh import Placement, place
 from ssmjax.models.adapters import ADAPTERS, adapter_plan, merged
 from ssmjax.models.contract import LanguageModel
-from ssmjax.models.parameters import Parameter, draw
+from ssmjax.models.parameters import Parameter, Plan, draw
 from ssmjax.models.storage import for_model, in_bf16, large_matrices
 from ssmjax.objectives.contract import Objective
-from ssmjax.objectives.frozen import OF_OBJECTIVE, load_frozen, pack
+from ssmjax.objectives.frozen import OF_OBJECTIVE, Loaded, load_frozen, pack
 from ssmjax.objectives.registry import build_objective
 from ssmjax.settings.schema import OptimizerSettings, Settings, StageSettings
 from ssmjax.training.optimizers import Rates, build_optimizer, initial_state, peak_rate, without_rates
@@ -48,65 +48,50 @@ def _step_function(
     return step if expand is None else repeat(step, expand)
 
 
-def _matrices_to_adapt(model: LanguageModel, chosen: tuple[str, ...]) -> dict[str, Parameter]:
-    matrices = arrays.flatten(arrays.split(large_matrices(model), chosen)[0])
-    if not matrices:
-        named = ", ".join(chosen[:3]) + ", ..." * (len(chosen) > 3)
-        raise UserError(f"Adapters need matrices, and {named} has none. Leave adapter_rank out.")
-    return matrices
-
-
+@dataclass(frozen=True, eq=False, kw_only=True)
 class Stage:
-    """Making one checks everything that can be checked before compiling."""
+    """`build_stage` makes one. Each name in `trainable` and `frozen` is a whole part's, or a weight's dotted one."""
 
-    def __init__(self, settings: StageSettings, model: LanguageModel, data: RunData, run: Settings) -> None:
-        self.model, self._seed, self._steps_per_call = model, run.seed, run.steps_per_call
-        self.objective = objective = build_objective(settings)
-        written_out = {"name": str(settings.objective["name"]), **dataclasses.asdict(objective)}
-        self.settings = dataclasses.replace(settings, objective=written_out, optimizer=settings.optimizer.written_out())
-        self.trainable, self.frozen = select(settings, model, objective)
-        self.parts = objective.parts(model)
-        self.plan, rank = model.plan(), settings.adapter_rank
-        self._adapted = _matrices_to_adapt(model, self.trainable) if rank else {}
-        if rank:
-            self.plan = self.plan | {ADAPTERS: adapter_plan(self._adapted, rank)}
-            self.trainable, self.frozen, self.parts = (ADAPTERS,), self.parts, (*self.parts, ADAPTERS)
-        self.trained_parts = parts_of(self.trainable)
-        by_default = model.precision if rank else "fp32"
-        self.holds_bf16 = (by_default if run.frozen_precision == "auto" else run.frozen_precision) == "bf16"
-        if (settings.carry_state or settings.reset_at_documents) and not objective.follows_state:
-            raise UserError(f"Stage {settings.name} can neither carry nor reset state. Set that for other stages only.")
-        if settings.carry_state and model.context_limit():
-            raise UserError("A model with a limited context cannot carry its state on. Leave carry_state out.")
-
-        self._of_objective = load_frozen(objective, model)
-        for name, entry in self._of_objective.items():
-            data.hashes[f"frozen {name} of stage {settings.name}"] = entry.digest
-
-        # Seeded by the stage's name, so that it sees the same batches when it runs alone.
-        self._entropy = [run.seed, zlib.crc32(settings.name.encode())]
-        self.feed = objective.feed(settings, model, data, [*self._entropy, 0])
-        if settings.epochs and run.budget:  # which sets the steps itself
-            self.settings = dataclasses.replace(self.settings, epochs=None)
-        elif settings.epochs:
-            self.settings = in_steps(self.settings, self.feed.steps_an_epoch)
-        self.placement = Placement(settings.batch_size, run.sharding)
-        self.micro_batch = settings.batch_size  # lowered where that does not fit the device
-        self.learning_rate = peak_rate(settings.optimizer)
-        self._expand = self.feed.expand_on_device() if run.steps_per_call > 1 else None
-        self._resident: list[Any] = []  # the training tokens while they are on the devices, shared with its copies
+    settings: StageSettings
+    run: Settings
+    model: LanguageModel
+    objective: Objective
+    feed: Feed
+    placement: Placement
+    micro_batch: int  # the batch size, unless that does not fit the device
+    plan: Plan  # the model's, and that of any adapters
+    trainable: tuple[str, ...]
+    frozen: tuple[str, ...]  # the other weights that the objective reads
+    adapted: dict[str, Parameter]  # the matrices that have adapters
+    of_objective: dict[str, Loaded]
+    expand: Callable[[Any, Batch], Batch] | None  # makes a batch on the device, where one call takes many steps
+    resident: list[Any] = field(default_factory=list)  # the training tokens while on the devices. Copies share it
 
     def with_settings(self, settings: StageSettings) -> "Stage":
         """With other steps or another schedule. It shares this stage's feed, and can take over its compiled step."""
-        return self._with(settings=settings)
+        return replace(self, settings=settings)
 
     def with_micro_batch(self, size: int, rematerialize: bool) -> "Stage":
-        return self._with(micro_batch=size, model=dataclasses.replace(self.model, rematerialize=rematerialize))
+        return replace(self, micro_batch=size, model=replace(self.model, rematerialize=rematerialize))
 
-    def _with(self, **changes: Any) -> "Stage":
-        changed = copy.copy(self)
-        vars(changed).update(changes)
-        return changed
+    @functools.cached_property
+    def parts(self) -> tuple[str, ...]:
+        return (*self.objective.parts(self.model), ADAPTERS) if self.adapted else self.objective.parts(self.model)
+
+    @functools.cached_property
+    def trained_parts(self) -> tuple[str, ...]:
+        return parts_of(self.trainable)
+
+    @functools.cached_property
+    def learning_rate(self) -> float | None:
+        return peak_rate(self.settings.optimizer)
+
+    @property
+    def holds_bf16(self) -> bool:
+        """Whether the frozen matrices are in bf16."""
+        if self.run.frozen_precision == "auto":
+            return bool(self.adapted) and self.model.precision == "bf16"
+        return self.run.frozen_precision == "bf16"
 
     @property
     def layout(self) -> Layout:
@@ -115,21 +100,21 @@ class Stage:
 
     def stored_once(self, weights: Params) -> tuple[str, ...]:
         """The names of the `weights` that its checkpoints share. Without adapters or bf16, each holds them all."""
-        if not (self.settings.adapter_rank or self.holds_bf16):
+        if not (self.adapted or self.holds_bf16):
             return ()
         unread = [part for part in weights if part not in self.parts]
         return (*(name for name in self.frozen if name.partition(".")[0] in weights), *unread)
 
     def objective_bytes(self) -> tuple[int, int]:
         """What its objective's weights take on the host, and the least that they add on the devices."""
-        on_host = sum(it.nbytes for entry in self._of_objective.values() for it in entry.weights.values())
+        on_host = sum(it.nbytes for entry in self.of_objective.values() for it in entry.weights.values())
         shared_at_most = 4 * arrays.count(arrays.split(self.plan, self.frozen)[0])
         return on_host, max(0, on_host - shared_at_most) // (2 if self.holds_bf16 else 1)
 
     def notes(self) -> list[str]:
         """What to tell the user about its weights before training."""
         name, lines = self.settings.name, []
-        if self._adapted:
+        if self.adapted:
             count, held = arrays.count(self.plan[ADAPTERS]), "bf16" if self.holds_bf16 else "fp32"
             lines.append(f"Stage {name} trains {count:,} weights of adapters. The rest are frozen in {held}.")
         if self._sparse_table() and not self.objective.declares_tokens():
@@ -151,23 +136,25 @@ class Stage:
 
     def _inputs(self, batches: list[Batch], first: int) -> StepInput | RepeatedInput:
         each = [self._input(batch, step) for step, batch in enumerate(batches, first)]
-        if self._steps_per_call == 1:
+        if self.run.steps_per_call == 1:
             return each[0]._replace(batch=self.placement.join_rows(batches[0], self.placement.by_rows))
-        steps = jax.tree.map(lambda *x: np.stack(x), *each, *each[-1:] * (self._steps_per_call - len(each)))
-        if not self._resident:
+        steps = jax.tree.map(lambda *x: np.stack(x), *each, *each[-1:] * (self.run.steps_per_call - len(each)))
+        if not self.resident:
             tokens = self.feed.resident
-            self._resident.append(None if tokens is None else place(tokens, self.placement.everywhere))
+            self.resident.append(None if tokens is None else place(tokens, self.placement.everywhere))
         batch = self.placement.join_rows(steps.batch, self.placement.by_rows_of_steps)
-        return RepeatedInput(steps._replace(batch=batch), np.int32(len(each)), self._resident[0])
+        return RepeatedInput(steps._replace(batch=batch), np.int32(len(each)), self.resident[0])
 
     def _input(self, batch: Batch, step: int) -> StepInput:
-        keys = np.random.SeedSequence([*self._entropy, 1, step]).generate_state(2 * self.layout.pieces)
+        keys = np.random.SeedSequence([*_entropy(self.settings, self.run), 1, step]).generate_state(
+            2 * self.layout.pieces
+        )
         rates = Rates.of(self.settings.optimizer, self.lr_factor(step), self.decay_factor(step), step)
         return StepInput(batch, keys.reshape(-1, 2), rates)
 
     def close(self) -> None:
         """Take its data off the devices."""
-        self._resident.clear()
+        self.resident.clear()
 
     def enter(self, weights: Params) -> Params:
         """What it starts from, given what the stage before it left: that one's adapters are merged in."""
@@ -193,8 +180,8 @@ class Stage:
         """`weights`, plus fresh ones for whatever this stage needs and they lack."""
         needed = {name: self.plan[name] for name in self.parts if name in self.trained_parts or name not in weights}
         if rank := self.settings.adapter_rank:
-            needed[ADAPTERS] = adapter_plan(self._adapted, rank, weights)
-        return draw(needed, self._seed, weights)
+            needed[ADAPTERS] = adapter_plan(self.adapted, rank, weights)
+        return draw(needed, self.run.seed, weights)
 
     def trace(self, weights: Params, inputs: StepInput | RepeatedInput | None = None) -> Any:
         """The step, traced for the shapes of these weights and inputs, or of the largest. It moves no weights."""
@@ -204,16 +191,16 @@ class Stage:
             shapes = shapes[0], jax.eval_shape(self._in_bf16, shapes[1]), shapes[2]
         everywhere: Any = self.placement.everywhere
         state, frozen = self._shardings(*shapes[:2])
-        rows: Any = self.placement.by_rows if self._steps_per_call == 1 else self.placement.by_rows_of_steps
+        rows: Any = self.placement.by_rows if self.run.steps_per_call == 1 else self.placement.by_rows_of_steps
         given: Any = StepInput(rows, everywhere, everywhere)
-        given = given if self._steps_per_call == 1 else RepeatedInput(given, everywhere, everywhere)
+        given = given if self.run.steps_per_call == 1 else RepeatedInput(given, everywhere, everywhere)
         table = self._sparse_table() if self.objective.declares_tokens() else None
         step = jax.jit(
-            _step_function(self.model, self.objective, without_rates(self.settings.optimizer), self._expand, table),
+            _step_function(self.model, self.objective, without_rates(self.settings.optimizer), self.expand, table),
             in_shardings=(state, frozen, given),
             out_shardings=(state, everywhere),
             donate_argnums=0,
-            keep_unused=bool(self._of_objective),  # what it leaves unread of a teacher takes memory too
+            keep_unused=bool(self.of_objective),  # what it leaves unread of a teacher takes memory too
         )
         with self.placement.splitting_rows():
             return step.trace(*shapes)
@@ -236,12 +223,12 @@ class Stage:
             fresh = self.model.initial_state(self.micro_batch)
             carried = jax.tree.map(lambda x: np.broadcast_to(x, (self.layout.pieces, *x.shape)), fresh)
         frozen = arrays.split(weights, (*self.frozen, OF_OBJECTIVE))[0]
-        if self._of_objective and OF_OBJECTIVE not in frozen:
-            frozen[OF_OBJECTIVE] = pack(self._of_objective, self.model, frozen, self.holds_bf16)
+        if self.of_objective and OF_OBJECTIVE not in frozen:
+            frozen[OF_OBJECTIVE] = pack(self.of_objective, self.model, frozen, self.holds_bf16)
         return TrainState(params, initial_state(self.settings.optimizer, self.model, params, False), carried), frozen
 
     def _in_bf16(self, frozen: dict[str, Any]) -> Params:
-        of_objective = {OF_OBJECTIVE: frozen[OF_OBJECTIVE].in_bf16()} if self._of_objective else {}
+        of_objective = {OF_OBJECTIVE: frozen[OF_OBJECTIVE].in_bf16()} if self.of_objective else {}
         return in_bf16(self.model, frozen) | of_objective
 
     def _sparse_table(self) -> str | None:
@@ -260,7 +247,61 @@ class Stage:
         return own.params, {_name(path): leaf for path, leaf in rest if leaf.size}
 
 
-build_stage = Stage
+def build_stage(settings: StageSettings, model: LanguageModel, data: RunData, run: Settings) -> Stage:
+    """This checks everything that can be checked before compiling."""
+    objective = build_objective(settings)
+    trainable, frozen = select(settings, model, objective)
+    plan = model.plan()
+    adapted = _matrices_to_adapt(model, trainable) if settings.adapter_rank else {}
+    if adapted:
+        plan = plan | {ADAPTERS: adapter_plan(adapted, settings.adapter_rank)}
+        trainable, frozen = (ADAPTERS,), objective.parts(model)
+    if (settings.carry_state or settings.reset_at_documents) and not objective.follows_state:
+        raise UserError(f"Stage {settings.name} can neither carry nor reset state. Set that for other stages only.")
+    if settings.carry_state and model.context_limit():
+        raise UserError("A model with a limited context cannot carry its state on. Leave carry_state out.")
+
+    of_objective = load_frozen(objective, model)
+    for name, entry in of_objective.items():
+        data.hashes[f"frozen {name} of stage {settings.name}"] = entry.digest
+    feed = objective.feed(settings, model, data, [*_entropy(settings, run), 0])
+    return Stage(
+        settings=_written_out(settings, objective, feed, run),
+        run=run,
+        model=model,
+        objective=objective,
+        feed=feed,
+        placement=Placement(settings.batch_size, run.sharding),
+        micro_batch=settings.batch_size,
+        plan=plan,
+        trainable=trainable,
+        frozen=frozen,
+        adapted=adapted,
+        of_objective=of_objective,
+        expand=feed.expand_on_device() if run.steps_per_call > 1 else None,
+    )
+
+
+def _matrices_to_adapt(model: LanguageModel, chosen: tuple[str, ...]) -> dict[str, Parameter]:
+    matrices = arrays.flatten(arrays.split(large_matrices(model), chosen)[0])
+    if not matrices:
+        named = ", ".join(chosen[:3]) + (", ..." if len(chosen) > 3 else "")
+        raise UserError(f"Adapters need matrices, and there is none in {named}. Leave adapter_rank out.")
+    return matrices
+
+
+def _written_out(settings: StageSettings, objective: Objective, feed: Feed, run: Settings) -> StageSettings:
+    """With every default, and with epochs as steps."""
+    of_objective = {"name": str(settings.objective["name"]), **asdict(objective)}
+    settings = replace(settings, objective=of_objective, optimizer=settings.optimizer.written_out())
+    if run.budget:  # which sets the steps itself
+        return replace(settings, epochs=None)
+    return in_steps(settings, feed.steps_an_epoch) if settings.epochs else settings
+
+
+def _entropy(settings: StageSettings, run: Settings) -> list[int]:
+    """From the stage's name, so that it sees the same batches when it runs alone."""
+    return [run.seed, zlib.crc32(settings.name.encode())]
 
 
 def _name(path: Any) -> str:

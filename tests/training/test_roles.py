@@ -36,6 +36,7 @@ def gpt(corpus):
     return new_model("gpt-tiny", corpus, SMALL_GPT | {"model.depth": 2})
 
 
+@pytest.mark.slow
 def test_only_mixers_learn_and_have_moments_and_the_run_resumes_exactly(gpt, corpus, tmp_path):
     options = {"data": corpus, "init_from": gpt, "settings": DECAYED | {"train": "block_*.mixer", "optimizer": "muon"}}
     moments = []
@@ -55,7 +56,7 @@ def test_only_mixers_learn_and_have_moments_and_the_run_resumes_exactly(gpt, cor
 
 @pytest.mark.slow
 def test_adapters_go_only_on_the_matched_matrices(gpt, corpus, tmp_path):
-    settings = DECAYED | {"train": "block_1.mlp,block_0.up", "freeze": "block_1.up.weight", "adapter_rank": 2}
+    settings = DECAYED | {"train": ["block_1.mlp", "block_0.up"], "freeze": "block_1.up.weight", "adapter_rank": 2}
     run = ssmjax.train("gpt-tiny", data=corpus, out=tmp_path / "run", init_from=gpt, settings=settings).run
     assert changed(gpt, run) == {"block_1.down.weight", "block_0.up.weight"}
 
@@ -64,7 +65,7 @@ def test_adapters_go_only_on_the_matched_matrices(gpt, corpus, tmp_path):
 @pytest.mark.parametrize("frozen", ["embedding.ngrams", "embedding.tokens"])
 def test_a_frozen_weight_beside_sparse_tables_keeps_its_bytes(frozen, corpus, tmp_path):
     source = new_model("ssm-tiny", corpus, SMALL_SSM | {"model.ngrams": 2})
-    settings = DECAYED | {"freeze": f"{frozen},.mlp", "optimizer.sparse_tables": True}
+    settings = DECAYED | {"freeze": [frozen, ".mlp"], "optimizer.sparse_tables": True}
     run = ssmjax.train("ssm-tiny", data=corpus, out=tmp_path / "run", init_from=source, settings=settings).run
     assert changed(source, run) == {name for name, role in roles(source.model).items() if role != "mlp"} - {frozen}
 
