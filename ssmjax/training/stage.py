@@ -169,12 +169,17 @@ class Stage:
         """Plain host weights, as any model takes them: the checkpoint's `weights`, with what `params` has learned."""
         return merged(arrays.merge(weights, to_host(arrays.split(params, self.trainable)[0])))
 
-    def for_decoding(self, params: Params) -> Params:
-        """The language parts as the model takes them. On one device, so that decoding starts no collective."""
+    def for_decoding(self, params: Params, copy: bool = False) -> Params:
+        """The language parts as the model takes them. On one device, so that decoding starts no collective.
+
+        A `copy` goes by way of the host. It then has no sharding, for which decoding would compile a second time.
+        """
         params = arrays.split(params, (*self.model.language_parts(), ADAPTERS))[0]
-        if jax.process_count() > 1:
-            params = to_host(params)
-        return for_model(self.model, jax.device_put(params, jax.local_devices()[0]))
+        if copy or jax.process_count() > 1:
+            params = jax.device_put(to_host(params))
+        elif jax.device_count() > 1:
+            params = jax.device_put(params, jax.local_devices()[0])
+        return for_model(self.model, params)
 
     def complete(self, weights: Params) -> Params:
         """`weights`, plus fresh ones for whatever this stage needs and they lack."""
