@@ -13,6 +13,7 @@ from ssmjax import arrays
 from ssmjax.models.contract import LanguageModel
 from ssmjax.ops.recurrences import Recurrence
 
+_ROWS = 4
 _TOLERANCE = 5e-4  # of the largest value expected
 _BACKWARD_LENGTH, _STRETCH = 285, 15  # past two chunks of 128, in stretches of tokens that are recomputed together
 _BACKWARD_TOLERANCE = 5e-3  # a gradient sums the rounding of every token

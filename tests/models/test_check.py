@@ -125,7 +125,7 @@ def file(tmp_path):
         ("fresh", ["resets", "forks"], "fresh="),
         ("forks", ["forks"], "decisions"),
         ("root", ["gradients"], "mixer.offset"),
-        ("shape", ["shapes"], "float32[2, 2]"),
+        ("shape", ["shapes"], "float32[2, 1]"),
         ("crash", ["shapes"], "at line 34 with AttributeError"),
     ],
 )
