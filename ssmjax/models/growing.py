@@ -5,7 +5,7 @@ import dataclasses
 import inspect
 import re
 from collections.abc import Collection, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import jax
 import numpy as np
@@ -28,41 +28,32 @@ class Transfer(NamedTuple):
     dropped: dict[str, Parameter]  # of the old model
 
 
-def with_more_tokens(params: Params, model: LanguageModel, known: int, needed: int, rows: int) -> Params:
-    """Weights for `rows` tokens. Those from `known` to `needed` start as the mean of the known ones.
-
-    That hardly moves the odds of the others. The old rows past `known` were padding, which nothing has trained.
-    """
-    if (needed, rows) == (known, model.vocabulary_size):
-        return params
+def resized(params: Params, old: LanguageModel, new: LanguageModel, fill: Literal["mean", "wrap"]) -> Params:
+    """A weight that `new` plans larger is filled up with its mean, or by repeating itself. A smaller one is cut."""
     weights = arrays.flatten(params)
-    for name, axis in _axes_that_follow(model, "vocabulary_size", weights).items():
-        real, _, spare = np.split(weights[name], [known, needed], axis)
-        filled = np.concatenate([_resized(real, axis, needed, "mean"), spare], axis)
-        weights[name] = _resized(filled, axis, rows, "mean")
+    for name, change in _growth(old, new, weights).items():
+        padded = np.pad(weights[name], [(0, max(0, more)) for more in change], fill)
+        weights[name] = padded[tuple(map(slice, weights[name].shape + change))]
     return arrays.unflatten(weights)
 
 
-def with_more_positions(params: Params, model: LanguageModel, context: int) -> Params:
-    """New positions repeat the old ones."""
+def with_spare_rows_filled(params: Params, model: LanguageModel, known: int, needed: int) -> Params:
+    """The tokens from `known` to `needed` start as the mean of the known ones, whatever padding their rows held."""
     weights = arrays.flatten(params)
-    for name, axis in _axes_that_follow(model, "context", weights).items():
-        weights[name] = _resized(weights[name], axis, context, "wrap")
+    larger = dataclasses.replace(model, vocabulary_size=model.vocabulary_size + 1)
+    for name, change in _growth(model, larger, weights).items():
+        weights[name] = weights[name].copy()
+        for axis in np.flatnonzero(change == 1):
+            rows = np.moveaxis(weights[name], axis, 0)  # a view
+            rows[known:needed] = rows[:known].mean(axis=0)
     return arrays.unflatten(weights)
 
 
-def _axes_that_follow(model: Any, setting: str, names: Collection[str]) -> dict[str, int]:
-    """Found by planning a larger model, so that a plug-in has nothing to declare."""
-    larger = dataclasses.replace(model, **{setting: getattr(model, setting) + 1})
-    before, after = arrays.flatten(model.plan()), arrays.flatten(larger.plan())
-    growth = {name: np.subtract(after[name].shape, before[name].shape) for name in names}
-    return {name: int(more.argmax()) for name, more in growth.items() if more.sum() == 1}
-
-
-def _resized(weight: np.ndarray, axis: int, size: int, fill: Any) -> np.ndarray:
-    more = [(0, 0)] * weight.ndim
-    more[axis] = (0, max(0, size - weight.shape[axis]))
-    return np.split(np.pad(weight, more, fill), [size], axis)[0]
+def _growth(old: LanguageModel, new: LanguageModel, names: Collection[str]) -> dict[str, np.ndarray]:
+    """By how much each axis grows, for the weights that change. Comparing plans leaves a plug-in nothing to declare."""
+    before, after = arrays.flatten(old.plan()), arrays.flatten(new.plan())
+    changes = {name: np.subtract(after[name].shape, before[name].shape) for name in names}
+    return {name: change for name, change in changes.items() if change.any()}
 
 
 def transfer(params: Params, old: LanguageModel, new: LanguageModel) -> Transfer:

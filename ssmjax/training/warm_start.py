@@ -58,7 +58,8 @@ def warm_start(
         )
     if will_train and not settings.allow_untrained:
         drawn_weights.check_trained(found.missing, settings, model)
-    if settings.model["name"] != source.settings.model["name"] or any(key.startswith("model.") for key in changes):
+    is_changed = settings.model["name"] != source.settings.model["name"] or found.missing or found.dropped
+    if is_changed or any(key.startswith("model.") for key in changes):
         drawn_weights.report(found, model, reporter)
     return settings, tokenizer, draw(arrays.unflatten(found.missing), settings.seed, arrays.unflatten(found.kept))
 
@@ -132,12 +133,16 @@ def _context(settings: Settings, model: Any, old: LanguageModel, changes: Mappin
 
 def _grown(source: TrainedModel, tokenizer: Tokenizer, sizes: Mapping[str, Any]) -> tuple[Params, LanguageModel]:
     """The source's weights and model, at the new model's numbers of tokens and positions."""
-    known, rows = source.tokenizer.vocabulary_size, sizes["vocabulary_size"]
-    weights = growing.with_more_tokens(source.params, source.model, known, tokenizer.vocabulary_size, rows)
-    model = dataclasses.replace(source.model, vocabulary_size=rows)
-    if "context" in sizes and getattr(model, "context", sizes["context"]) != sizes["context"]:
-        weights = growing.with_more_positions(weights, model, sizes["context"])
-        model = dataclasses.replace(model, **sizes)
+    weights, model = source.params, source.model
+    # A new token starts as the mean of the others, which hardly moves their odds. New positions repeat the old ones.
+    for name, size in sizes.items():
+        if getattr(model, name, size) != size:
+            larger = dataclasses.replace(model, **{name: size})
+            weights = growing.resized(weights, model, larger, "wrap" if name == "context" else "mean")
+            model = larger
+    known, needed = source.tokenizer.vocabulary_size, tokenizer.vocabulary_size
+    if known < min(needed, source.model.vocabulary_size):
+        weights = growing.with_spare_rows_filled(weights, model, known, needed)
     return weights, model
 
 

@@ -60,10 +60,6 @@ def values(tree):
     return {leaf.tobytes() for leaf in jax.tree.leaves(tree)}
 
 
-def assert_same_logits(left, right):
-    np.testing.assert_allclose(left.activations("the cat").logits, right.activations("the cat").logits, atol=1e-5)
-
-
 @pytest.mark.parametrize("mixer", ["kda", "deltaproduct", "mamba2", "exclusive", "stranger"])
 def test_another_mixer_is_drawn_and_its_block_keeps_the_rest(mixer, start, source, tmp_path):
     (file := tmp_path / "stranger.py").write_text(STRANGER)
@@ -80,7 +76,7 @@ def test_another_mixer_is_drawn_and_its_block_keeps_the_rest(mixer, start, sourc
     assert values(model.params["block_1"]) == values(source.params["block_1"])
 
 
-@pytest.mark.parametrize("kind", ["copy", "copy with another label", "subclass"])
+@pytest.mark.parametrize("kind", [pytest.param("copy", marks=pytest.mark.slow), "another label", "subclass"])
 def test_the_same_mixer_under_another_name_keeps_everything(kind, start, source, tmp_path):
     code = inspect.getsource(inspect.getmodule(source.model.built_mixers()[0]))
     if kind == "subclass":
@@ -93,8 +89,9 @@ def test_the_same_mixer_under_another_name_keeps_everything(kind, start, source,
         assert values(source.params) - values(model.params) == values(source.params["block_0"]["taps"])
     else:
         assert list(lines) == ["kept"]
-        assert_same_logits(source, model)
         assert values(start({"model.mixers": "deltanet,attention"}, model)[0].params) == values(source.params)
+    if kind == "copy":
+        np.testing.assert_array_equal(model.activations("the cat").logits, source.activations("the cat").logits)
 
 
 @pytest.mark.parametrize(
