@@ -92,8 +92,9 @@ class Metrics:
         if ended := [call for call in self._calls if call.seconds is None and call.has_ended()]:
             started = self._counted_until
             self.restart_clock()
+            seconds = max(self._counted_until - started, 1e-6)  # a suspension may leave no time at all
             for call in ended:
-                call.seconds = (self._counted_until - started) / sum(each.steps for each in ended)
+                call.seconds = seconds / sum(each.steps for each in ended)
 
     def _line(self, values: Line, call: _Call) -> Line:
         stage = call.stage
