@@ -61,7 +61,8 @@ class Evaluator:
         if not (tokens and prompts and all(part in params for part in model.language_parts())):
             return []
         sampling = Sampling(max_tokens=tokens, temperature=settings.samples.temperature, seed=settings.seed)
-        pieces = generate(model, self._stage.for_decoding(params), self._experiment.data.tokenizer, prompts, sampling)
+        params = self._stage.for_decoding(params, copy=True)
+        pieces = generate(model, params, self._experiment.data.tokenizer, prompts, sampling)
         texts = [""] * len(prompts)
         for index, piece in self._watch.advancing(pieces):
             texts[index] += piece

@@ -8,8 +8,8 @@ import pytest
 import ssmjax
 from ssmjax import arrays
 from ssmjax.settings.recipes import load_recipe
-from ssmjax.training.adopting import adopt
 from ssmjax.training.stage import Stage
+from ssmjax.training.warm_start import warm_start
 from tests.support import SMALL_DLM, SMALL_SSM, flags, losses, story
 
 POISON = '''
@@ -175,6 +175,6 @@ def test_a_recurrence_from_a_file_trains_and_is_compared(cli, corpus, tmp_path):
 def test_init_from_keeps_its_sources_context_unless_told_otherwise(changes, context):
     source = ssmjax.new_model("transformer-small", settings={"model.context": 4096})
     assert (
-        adopt(load_recipe("transformer-small", changes), source, changes, ssmjax.Reporter())[0].model["context"]
+        warm_start(load_recipe("transformer-small", changes), source, changes, ssmjax.Reporter())[0].model["context"]
         == context
     )
