@@ -3,23 +3,20 @@
 import atexit
 import json
 import queue
-import signal
-import subprocess
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from datetime import datetime
-from pathlib import Path
 from typing import Any
 
 from ssmjax.errors import RunError, UserError
-from ssmjax.hardware.children import python_command
+from ssmjax.hardware.workers import Ended, Worker
 
 _MOST_BYTES = 2**29
 _SECONDS, _SECONDS_A_MESSAGE = 2, 0.001  # of the processor's time. Published templates take a few milliseconds
 
 # Each thread takes a process for itself, so one slow conversation holds up no other.
-_idle: queue.SimpleQueue[subprocess.Popen] = queue.SimpleQueue()
+_idle: queue.SimpleQueue[Worker] = queue.SimpleQueue()
 
 
 class Unfit(UserError):
@@ -59,43 +56,33 @@ class ChatTemplate:
 
 
 def _ask(**request: Any) -> dict[str, str]:
-    process: Any = _take_process()
-    line = b""
+    from ssmjax.formats import jinja  # only models that chat need Jinja
+
+    worker = _take_process()
     try:
-        with suppress(BrokenPipeError):
-            process.stdin.write(json.dumps(request, default=str).encode() + b"\n")
-            process.stdin.flush()
-            line = process.stdout.readline()
+        worker.call(jinja.set_limits, _MOST_BYTES)
+        return worker.call(jinja.answer, json.dumps(request, default=str))
+    except Ended as ended:
+        if ended.signal == "SIGPROF":
+            return {"failure": f"it ran for over {request['seconds']:.0f} s"}
+        cause = "The process that renders the chat template ended early. If memory ran out, free some."
+        raise RunError(cause) from ended
     finally:
-        if not line.endswith(b"\n"):  # after a Ctrl-C too, or the next request would get this one's answer
-            _end(process)
-    if line.endswith(b"\n"):
-        _idle.put(process)
-        return json.loads(line)
-    if process.returncode == -signal.SIGPROF:
-        return {"failure": f"it ran for over {request['seconds']:.0f} s"}
-    raise RunError("The process that renders the chat template ended early. If memory ran out, free some.")
+        if worker.is_spent:  # after a Ctrl-C too, or the next request would get this one's answer
+            worker.close(0)
+        else:
+            _idle.put(worker)
 
 
-def _take_process() -> subprocess.Popen:
+def _take_process() -> Worker:
     with suppress(queue.Empty):
-        while (process := _idle.get_nowait()).poll() is not None:
-            _end(process)
-        return process
-    # By its path, since importing this package would load all of `tokenizers`.
-    script = str(Path(__file__).with_name("template_process.py"))
-    command = python_command(f"import runpy; runpy.run_path({script!r}, run_name='__main__')", str(_MOST_BYTES))
-    # In a session of its own, so that a Ctrl-C is this process's to answer. It ends when its input closes.
-    pipes: dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
-    return subprocess.Popen(command, **pipes, start_new_session=True)
-
-
-def _end(process: subprocess.Popen) -> None:
-    process.kill()
-    process.communicate()
+        while (worker := _idle.get_nowait()).is_spent:
+            worker.close(0)
+        return worker
+    return Worker(keeps_log=True, own_session=True)
 
 
 @atexit.register
 def _end_idle() -> None:
     while not _idle.empty():
-        _end(_idle.get())
+        _idle.get().close(0)

@@ -1,7 +1,7 @@
-"""Renders chat templates, in a process of their own that limits their time and memory. It is run by its path.
+"""Renders chat templates, in a child process whose time and memory are limited.
 
-Each line of input is a request in JSON, and gets one line back. Jinja's sandbox keeps a template from files and from
-Python, but not from looping or from filling the memory.
+Jinja's sandbox keeps a template from files and from Python, but not from looping or from filling the memory. This file
+is apart from the tokenizers so that the child starts without loading them.
 """
 
 import functools
@@ -9,7 +9,6 @@ import json
 import re
 import resource
 import signal
-import sys
 from contextlib import suppress
 from datetime import datetime
 from typing import Any, NoReturn
@@ -24,7 +23,18 @@ class _Refusal(Exception):
     """The template's own, by `raise_exception`."""
 
 
-def answer(template: str, variables: dict[str, Any], now: str, seconds: float, room: int) -> dict[str, str]:
+def set_limits(most_bytes: int) -> None:
+    signal.signal(signal.SIGPROF, signal.SIG_DFL)
+    with suppress(ValueError):  # macOS refuses this limit, and a lower one may be in force
+        resource.setrlimit(resource.RLIMIT_DATA, (most_bytes, most_bytes))
+
+
+def answer(request: str) -> dict[str, str]:
+    """The request is in JSON, so that a template is handed no object but plain values."""
+    return _render(**json.loads(request), room=_MOST_ADDED + 4 * len(request))
+
+
+def _render(template: str, variables: dict[str, Any], now: str, seconds: float, room: int) -> dict[str, str]:
     # This counts the processor's time, so a busy machine does not matter. Its signal ends the process.
     signal.setitimer(signal.ITIMER_PROF, seconds)
     moment, pieces = datetime.fromisoformat(now), []
@@ -56,11 +66,3 @@ def _compiled(text: str) -> Template:
     sandbox.globals["raise_exception"] = refuse
     # transformers' own tag marks the replies, and changes no text.
     return sandbox.from_string(re.sub(r"(\{%[-+]?\s*(?:end)?)generation\b", r"\1with", text))
-
-
-if __name__ == "__main__":
-    signal.signal(signal.SIGPROF, signal.SIG_DFL)
-    with suppress(ValueError):  # macOS refuses this limit, and a lower one may be in force
-        resource.setrlimit(resource.RLIMIT_DATA, (int(sys.argv[1]),) * 2)
-    for line in sys.stdin:
-        print(json.dumps(answer(**json.loads(line), room=_MOST_ADDED + 4 * len(line))), flush=True)
