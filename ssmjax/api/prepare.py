@@ -1,7 +1,7 @@
 """`prepare`: tokenizing ahead of training."""
 
 import itertools
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +16,7 @@ from ssmjax.errors import UserError, blaming
 from ssmjax.files import local_path
 from ssmjax.formats.conversations import conversation, known_conversation
 from ssmjax.formats.fields import find
+from ssmjax.formats.records import Place, Record
 from ssmjax.formats.streams import Listener
 from ssmjax.reporting import Reporter
 from ssmjax.settings import recipes
@@ -66,28 +67,34 @@ def _summary(prepared: Prepared) -> dict[str, Any]:
 
 
 def _chat_example(prepared: Prepared, settings: DataSettings, reporter: Reporter) -> list[list[tuple[str, bool]]]:
-    """Of the first conversation that teaches something. The roles of all are checked, as training would."""
-    passages: list[Passage] = []
+    """Of the first conversation that teaches something."""
+    for place, record in _conversations(prepared, settings):
+        if find(record, settings.field) is not None:  # the records are text too, so their roles may not matter
+            break
+        with blaming(place):
+            known_conversation(record)
     tokenizer = None
+    for place, record in _conversations(prepared, settings):
+        try:
+            tokenizer = tokenizer or _chat_tokenizer(settings)
+            if passages := taught_by(record, tokenizer):
+                return [_marked(passage, tokenizer) for passage in passages]
+        except UserError as error:  # the text can still be trained on
+            reporter.warn(f"`train chat` would refuse {place}: {error}")
+            break
+    return []
+
+
+def _conversations(prepared: Prepared, settings: DataSettings) -> Iterator[tuple[Place, Record]]:
+    """Each file's records, for as long as they are conversations. None if `data.field` chooses other text."""
     for source in prepared.files.used:
-        if settings.field != DataSettings.field or source.is_running_text(settings):
-            continue
-        for place, record in source.records(settings, Listener()):
-            if find(record, settings.field) is not None and not _is_conversation(record):
-                break
-            with blaming(place):
-                known_conversation(record)
-            if not passages:
-                try:
-                    tokenizer = tokenizer or _chat_tokenizer(settings)
-                    passages = taught_by(record, tokenizer)
-                except UserError as error:  # the text can still be trained on
-                    reporter.warn(f"`train chat` would refuse {place}: {error}")
-                    return []
-    return [_marked(passage, tokenizer) for passage in passages] if tokenizer else []
+        if settings.field == DataSettings.field and not source.is_running_text(settings):
+            yield from itertools.takewhile(
+                lambda found: _is_conversation(found[1]), source.records(settings, Listener())
+            )
 
 
-def _is_conversation(record: dict[str, Any]) -> bool:
+def _is_conversation(record: Record) -> bool:
     try:
         return conversation(record) is not None
     except UserError:  # a record with a text may mean something else by `messages`

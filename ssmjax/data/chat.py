@@ -8,7 +8,6 @@ from typing import Any
 
 import numpy as np
 
-from ssmjax.data.chat_format import NO_FORMAT as NO_FORMAT
 from ssmjax.data.chat_format import PLACEHOLDER, ChatFormat, Tools, chat_format
 from ssmjax.data.replies import Passage, passages
 from ssmjax.data.tokenizers import Tokenizer

@@ -53,7 +53,7 @@ class RunData:
     def __str__(self) -> str:
         return f"{', '.join(self._sizes) or 'data drawn from the seed'} ({self.tokenizer.name})"
 
-    def recognise(self, recorded: dict[str, str], release: int = 2) -> None:
+    def recognise(self, recorded: dict[str, str], release: int) -> None:
         """Take on the hashes that a stored run recorded, where those stand for the same records in an earlier form."""
         # It may have guessed the encoding that is now named.
         self.hashes |= {name: it for name, it in recorded.items() if it == self._guessed.get(name)}

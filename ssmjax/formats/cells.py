@@ -19,9 +19,14 @@ def as_written(cell: Any) -> Any:
     return cell
 
 
+def is_null(cell: Any) -> bool:
+    """NaN is pandas's null."""
+    return cell is None or (isinstance(cell, float) and math.isnan(cell))
+
+
 def as_text(cell: Any) -> str:
-    """A number, a list or an object is written as its JSON. A null is empty, as is NaN, which is pandas's null."""
-    if cell is None or (isinstance(cell, float) and math.isnan(cell)):
+    """A number, a list or an object is written as its JSON. A null is empty."""
+    if is_null(cell):
         return ""
     if isinstance(cell, int | float | list | tuple | dict):
         return json.dumps(cell, ensure_ascii=False, default=str)

@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from ssmjax.errors import UserError, unknown
-from ssmjax.formats.cells import as_text, as_written, field_names, in_lower_case
+from ssmjax.formats.cells import as_text, as_written, field_names, in_lower_case, is_null
 
 TURN_LISTS = ("messages", "conversations", "conversation")
 ROLES = ("system", "user", "assistant", "tool")
@@ -118,7 +118,7 @@ def _without_nulls(value: Any) -> Any:
 
 def _first(fields: dict[str, Any], *names: str) -> Any:
     """Tables fill an absent field with a null or an empty text, so those give way to the next name."""
-    values = [fields[name] for name in names if fields.get(name) is not None]
+    values = [fields[name] for name in names if not is_null(fields.get(name))]
     return next((value for value in values if value != ""), "" if values else None)
 
 
@@ -140,7 +140,7 @@ def _instruction(fields: dict[str, Any]) -> list[Message] | None:
 
 
 def _history(fields: dict[str, Any]) -> list[Message]:
-    history = as_written(fields.get("history") or [])
+    history = as_written(_first(fields, "history") or [])
     messages = []
     for entry in history if isinstance(history, list) else [history]:
         if isinstance(entry, dict):

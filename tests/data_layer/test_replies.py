@@ -9,7 +9,7 @@ import pytest
 
 from ssmjax import UserError
 from ssmjax.data.chat import prompt_ids, read_messages, taught_by, with_chat_format
-from ssmjax.data.tokenizers import named_tokenizer
+from ssmjax.data.tokenizers import load_tokenizer, named_tokenizer
 from ssmjax.formats.sources import Source
 from ssmjax.formats.streams import Listener
 from ssmjax.settings.schema import DataSettings
@@ -113,6 +113,13 @@ def test_so_are_those_of_a_published_model():
 def test_replies_share_a_passage_unless_the_template_rewrites_them(name, count):
     tokenizer = chat_tokenizer(FAMILIES[name].template, FAMILIES[name].end)
     assert len(taught_by({"messages": [user(), assistant()] * 2}, tokenizer)) == count
+
+
+def test_a_run_stores_the_marker_that_it_learned_to_end_with(tmp_path):
+    tokenizer = chat_tokenizer(FAMILIES["late end"].template, "</s>")
+    tokenizer.save(tmp_path)
+    assert tokenizer.decode(load_tokenizer(tmp_path).endings) == "</s><|im_end|>"
+    assert with_chat_format(tokenizer).fingerprint == load_tokenizer(tmp_path).fingerprint
 
 
 def test_no_token_joins_a_prompt_to_its_reply():

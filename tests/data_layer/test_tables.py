@@ -29,6 +29,7 @@ def talk(*roles):
         ("a.jsonl", '{"instruction": "Square", "input": 12, "output": 144}', "<|user|>Square\n\n12", "144"),
         ("a.jsonl", '{"instruction": "Sort", "input": [2, 0], "output": [0, 2]}', "<|user|>Sort\n\n[2, 0]", "[0, 2]"),
         ("a.jsonl", '{"instruction": "Sum", "input": "", "context": "Long", "output": 0}', "<|user|>Sum\n\nLong", "0"),
+        ("a.jsonl", '{"instruction": "Go", "input": NaN, "history": NaN, "output": "a"}', "<|user|>Go", "a"),
         ("a.jsonl", talk("Human", "AI"), "<|user|>0", "1"),
         ("a.jsonl", talk("user:", "assistant "), "<|user|>0", "1"),
     ],
@@ -47,6 +48,13 @@ def test_an_unknown_role_is_refused_with_a_remedy_that_works(cli, tmp_path):
     assert "line 2: the role 'narrator' is unknown" in error and "--set data.roles.narrator=user" in error
     cli(*command, "--set", "data.roles.narrator=user")
     assert "'speaker'" in cli(*command, "--set", "data.roles.narrator=speaker", status=2).err
+
+
+def test_a_record_with_a_text_of_its_own_may_have_any_roles(tmp_path, caplog):
+    (data := tmp_path / "a.jsonl").write_text(json.dumps(json.loads(talk("Ann", "Bo")) | {"text": "Hello"}))
+    [source] = ssmjax.prepare(data, settings=WHOLE)["sources"]
+    assert (source["start"], source["chat_example"]) == ("Hello", [])
+    assert "`train chat` would refuse" in caplog.text
 
 
 def test_prepare_marks_what_is_learned_in_a_models_own_format(cli, tmp_path):
