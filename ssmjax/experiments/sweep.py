@@ -71,7 +71,9 @@ def sweep(
     each_settings = [recipes.load_recipe(plain_recipe, study.changes_of(trial), stages) for trial in trials]
     folders.refuse_repeats(trials, each_settings)
     stored = folders.stored_runs(folder)
-    study = replace(study, changes=folders.former_defaults(stored, plain_recipe, each_settings) | changes)
+    mixers = list(dict.fromkeys(name for it in each_settings for name in it.model.get("mixers", ())))
+    changes = folders.former_defaults(stored, plain_recipe, each_settings) | changes
+    study = replace(study, changes=changes, mixers=mixers)
     if not (trials := _own_share(folders.in_their_folders(trials, folder, stored), share)):
         reporter.note(f"There are more shares than trials, so share {share} has nothing to do.")
         return {"stopped_by": None, "trials": []}

@@ -57,9 +57,16 @@ class Study:
     changes: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     stages: Sequence[str] = ()
     init_from: str | Path | None = None
+    mixers: Sequence[str] = ()  # of all the trials
 
     def changes_of(self, trial: Trial) -> dict[str, Any]:
         return {**self.changes, **recipes.changes({**trial.implied, **trial.settings}), "seed": trial.seed}
+
+    def _own_changes(self, trial: Trial) -> dict[str, Any]:
+        """Without the options of other trials' mixers. This loads them, and so JAX."""
+        from ssmjax.models.mixers.options import fit_changes
+
+        return fit_changes(self.changes_of(trial), self.mixers)
 
     def check(self, trials: Sequence[Trial], reporter: Reporter) -> Findings:
         """Prepare the data, and build each group's model.
@@ -79,13 +86,15 @@ class Study:
         blank = [folder for trial in trials if (folder := RunFolder(self.out / trial.name)).is_blank()]
         source = None if self.init_from is None else ssmjax.load(self.init_from, reporter=reporter)
         for group in groups.by(trials, lambda trial: groups.label(trial.settings)).values():
-            changes = self.changes_of(group[0])
             started = {it.seed: folder for it in group if not (folder := RunFolder(self.out / it.name)).is_blank()}
             # New trials get today's recipe, so the others must match that. What `auto` chooses varies from day to day.
             keeps_its_recipe = started and (self.recipe == auto.NAME or not blank)
             try:
+                changes = self._own_changes(group[0])
                 basis = next(iter(started.values())) if keeps_its_recipe else blank[0]
                 request = resolve(self.recipe, changes, self.stages, Reporter(), basis, is_new_model=source is None)
+                if len(started) == len(group):  # a fault in code that has trained can no longer be mended
+                    request = dataclasses.replace(request, stored=started[group[0].seed].manifest())
                 experiment = request.prepare(source, reporter).experiment
                 self.scorer.check(experiment)
             except Exception as error:  # the user's own code may raise anything
@@ -113,7 +122,7 @@ class Study:
             out=folder,
             stages=self.stages,
             init_from=self.init_from,
-            settings=self.changes_of(trial),
+            settings=self._own_changes(trial),
             reporter=reporter,
             callbacks=self.scorer.callbacks(folder),
         )
