@@ -108,14 +108,7 @@ class RunData:
         if not data.paths:
             option = f"--set stages.{stage.name}.paths=FILE" if self.sources else "--data"
             raise UserError(f"Stage {stage.name} trains on records. Give it a JSONL file with {option}.")
-        try:
-            examples = load_examples(data, self.tokenizer, make, self.reporter)
-        except UserError as error:
-            if self.strict or not isinstance(error.__cause__, UserError):  # only a record's fault has such a cause
-                raise
-            raise UserError(
-                f"{error} If this run began on that record, go on in a new one, with --init-from."
-            ) from error
+        examples = load_examples(data, self.tokenizer, make, self.reporter)
         self.hashes[f"examples of stage {stage.name}"] = fingerprint(examples)
         self._records[f"examples of stage {stage.name}"] = data, was_the_same
         self.hashes[f"data of stage {stage.name}"] = examples.digest
