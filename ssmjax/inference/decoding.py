@@ -74,9 +74,6 @@ def prefill(model: LanguageModel, params: Params, prompts: Sequence[np.ndarray],
     return jax.device_put(jax.tree.map(np.array, model.initial_state(len(prompts)))) if state is None else state
 
 
-read_prompts = prefill
-
-
 def prefill_and_score(
     model: LanguageModel, known_tokens: int, params: Params, piece: Sequence[int], state: State
 ) -> tuple[Scores, State]:

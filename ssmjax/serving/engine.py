@@ -18,7 +18,6 @@ from ssmjax.data.tokenizers import Tokenizer
 from ssmjax.inference.decoding import compile_prefill, state_bytes, states_that_fit
 from ssmjax.inference.prefix_cache import PrefixCache
 from ssmjax.inference.sampling import TOKENS_A_CALL, Decoder, Row, Sampling
-from ssmjax.models.adapters import ADAPTERS, applied
 from ssmjax.models.contract import LanguageModel
 from ssmjax.reporting import Reporter
 
@@ -103,10 +102,7 @@ class Engine(Callback):
             if weights.params is not self._last_borrowed:  # training has moved on, which outdates the kept states
                 self._prefixes.forget()
                 self._last_borrowed = weights.params
-            params = {part: it for part, it in weights.params.items() if part in (*self._parts, ADAPTERS)}
-            # On one device, so that decoding starts no collective beside those of training.
-            params = params if jax.device_count() == 1 else jax.device_put(params, jax.devices()[0])
-            yield jax.block_until_ready(applied(self._model, params))
+            yield jax.block_until_ready(weights.for_decoding(weights.params))
 
     def start(self) -> None:
         self._thread.start()

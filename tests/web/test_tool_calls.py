@@ -22,7 +22,7 @@ TEMPLATE = (
     "{% endfor %}{% if add_generation_prompt %}{{ '<|im_start|>assistant\n' }}{% endif %}"
 )
 SCHEMA = {"type": "object", "properties": {"shelf": {"type": "integer"}}}
-TOOLS = [{"type": "function", "function": {"name": "count_jars", "description": "Counts.", "parameters": SCHEMA}}]
+TOOLS = [{"type": "function", "function": {"name": "count_jars", "parameters": SCHEMA}}]
 ASKED = {"model": "jars", "tools": TOOLS, "temperature": 0}
 CALL = '<call>count_jars {"shelf": 3}</call>'
 
@@ -121,6 +121,9 @@ def test_python_takes_tools_too(run):
 def test_llama_cpp_gives_the_same_ids_for_the_prompts_and_the_replies(run, chat):
     tokenizer = ssmjax.load(run).tokenizer
     with llama_server(export(run, "gguf")) as client:
+        both = [*TOOLS, {"type": "function", "function": {"name": "add", "description": "Adds.", "parameters": SCHEMA}}]
+        ids = prompt_ids(tokenizer, read_messages(GREETING[:1]), tools=both).tolist()
+        assert chat_ids(client, messages=GREETING[:1], tools=both) == ids
         for messages in (conversation(3)[:1], conversation(3)[:3]):
             ids = chat_ids(client, messages=messages, tools=TOOLS)
             assert ids == prompt_ids(tokenizer, read_messages(messages), tools=TOOLS).tolist()

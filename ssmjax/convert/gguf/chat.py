@@ -8,6 +8,7 @@ import json
 from typing import Any
 
 from ssmjax.data.chat import prompt_ids, read_messages
+from ssmjax.data.chat_format import chat_format
 from ssmjax.data.tokenizers.subword import SubwordTokenizer
 from ssmjax.data.tokenizers.template import ChatTemplate
 from ssmjax.errors import UserError
@@ -15,6 +16,16 @@ from ssmjax.reporting import Reporter
 
 _QUESTION = {"role": "user", "content": "Hello"}
 _OPENINGS = {"user": [_QUESTION], "system": [{"role": "system", "content": "Hello"}, _QUESTION]}
+_WITHOUT_EMPTY_DESCRIPTIONS = """\
+{% if tools %}
+{% set given = namespace(tools=[]) %}
+{% for tool in tools %}
+{% set bare = {"name": tool.function.name, "parameters": tool.function.parameters} %}
+{% set given.tools = given.tools + [tool if tool.function.description else {"type": "function", "function": bare}] %}
+{% endfor %}
+{% set tools = given.tools %}
+{% endif %}
+"""
 
 
 def for_chat(
@@ -23,6 +34,8 @@ def for_chat(
     """The tokenizer's `entries`, changed to suit chats, and the text of the template to store."""
     entries = entries | _named_ids(entries, template)
     preamble = _definitions(entries, template)
+    if _shows_empty_descriptions(tokenizer):
+        preamble += _WITHOUT_EMPTY_DESCRIPTIONS
     first_ids = _first_ids(tokenizer)
     if entries["add_bos_token"] and first_ids.get("user", entries["bos_token_id"]) != entries["bos_token_id"]:
         entries["add_bos_token"] = False
@@ -62,6 +75,19 @@ def _definitions(entries: dict[str, Any], template: ChatTemplate) -> str:
         for name, spelling in (dict.fromkeys(supplied, "") | template.tokens).items()
         if name in template.text and spelling != supplied.get(name)
     )
+
+
+def _shows_empty_descriptions(tokenizer: SubwordTokenizer) -> bool:
+    """llama.cpp gives one to each tool that has no description, which changes the prompt if the template prints it."""
+    bare = {"name": "add", "parameters": {"type": "object", "properties": {}}}
+    try:
+        without, with_empty = (
+            chat_format(tokenizer).text(read_messages([_QUESTION]), [{"type": "function", "function": function}], True)
+            for function in (bare, bare | {"description": ""})
+        )
+    except UserError:  # it demands a description
+        return False
+    return without != with_empty
 
 
 def _first_ids(tokenizer: SubwordTokenizer) -> dict[str, int]:
