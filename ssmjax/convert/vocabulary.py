@@ -69,11 +69,12 @@ def save_for_transformers(tokenizer: Tokenizer, context: int | None, folder: Pat
         "model_max_length": context,
         "clean_up_tokenization_spaces": False,
     }
-    options |= {"bos_token": start, "eos_token": ending}
+    tokens = {"bos_token": start, "eos_token": ending}
     if template := tokenizer.chat_template:
         write_atomically(folder / CHAT_TEMPLATE, template.text.encode())
-        options |= template.tokens
-    write_json(folder / TOKENIZER_CONFIG, options)
+        # A name that the template uses but was not given must stay empty, or its prompts would change.
+        tokens = {name: it for name, it in tokens.items() if name not in template.text} | template.tokens
+    write_json(folder / TOKENIZER_CONFIG, options | tokens)
 
 
 def _strict_definition(tokenizer: Tokenizer) -> str:

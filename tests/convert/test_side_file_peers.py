@@ -47,6 +47,17 @@ CHANGES = {
 }
 
 
+@pytest.fixture(scope="module", autouse=True)
+def one_thread():
+    """With models this small, PyTorch's threads would mostly wait for each other."""
+    import torch
+
+    before = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(before)
+
+
 def saved_model(kind, folder, **changes):
     import torch
     from transformers import AutoConfig, AutoModelForCausalLM
@@ -94,8 +105,10 @@ def test_each_key_of_a_config_gives_the_logits_of_transformers_or_is_refused(kin
     every_key = dict.fromkeys([*CHANGES, *FAMILIES[kind].harmless]) | every_key | saved
     compared, refused = set(), set()
     for key, value in every_key.items():
-        absent = {name: it for name, it in saved.items() if name != key}
-        for config in [saved | {key: other} for other in other_values(key, value)] + [absent] * (key in saved):
+        configs = [saved | {key: other} for other in other_values(key, value)]
+        if key in saved and key not in (*FAMILIES[kind].harmless, "num_heads"):  # transformers needs that one stated
+            configs.append({name: it for name, it in saved.items() if name != key})
+        for config in configs:
             write_files(tmp_path, {"config.json": config})
             try:
                 ours = ssmjax.load(tmp_path)
@@ -103,6 +116,7 @@ def test_each_key_of_a_config_gives_the_logits_of_transformers_or_is_refused(kin
                 refused.add(key)
                 continue
             theirs = AutoModelForCausalLM.from_pretrained(tmp_path, dtype=torch.float32)
+            theirs.config.return_dict = True  # without which transformers cannot run some of these models
             assert_same_logits(ours, theirs, f"{key}: {config.get(key, 'absent')}")
             compared.add(key)
     assert compared >= {"use_cache", "rms_norm_eps" if "rms_norm_eps" in saved else "layer_norm_epsilon"}

@@ -16,7 +16,7 @@ from ssmjax.convert.hf.llama import LLAMA
 from ssmjax.convert.hf.mamba2 import MAMBA2
 from ssmjax.data.chat import prompt_ids, read_messages
 from ssmjax.data.corpus import load_corpus
-from ssmjax.data.tokenizers import load_tokenizer
+from ssmjax.data.tokenizers import load_tokenizer, named_tokenizer
 from ssmjax.data.tokenizers.extending import with_tokens
 from ssmjax.reporting import Reporter
 from ssmjax.settings.schema import DataSettings
@@ -114,6 +114,7 @@ def documents(tokenizer, *texts, **settings):
 def test_a_document_starts_as_a_prompt_does(model):
     run = ssmjax.import_hf(model, out="run")
     tokenizer = ssmjax.load(export(run, "hf")).tokenizer
+    assert named_tokenizer("run").fingerprint == tokenizer.fingerprint
     cat, hat = (tokenizer.encode_prompt(text).tolist() for text in ("cat", "hat"))
     assert cat[0] == 1 and documents(tokenizer, "cat", "hat") == [*cat, 2, *hat, 2]
     assert documents(tokenizer, "<s>cat", "hat", special_tokens="tokens").count(1) == 2

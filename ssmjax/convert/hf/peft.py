@@ -34,6 +34,7 @@ _HARMLESS = (
     *("bias", "modules_to_save", "layers_pattern", "fan_in_fan_out"),
 )
 _LORA_TENSOR = re.compile(r"(.+)\.(lora_.+)")
+_WRAPPER = re.compile(r"\.(base_layer|original_module|modules_to_save)(?=\.)")
 
 
 @dataclass(frozen=True)
@@ -74,21 +75,22 @@ class Adapter:
         file = self.config.path.with_name(ADAPTER_WEIGHTS)
         if not file.is_file():
             raise missing_weights(file.parent)
-        table = family.places["embedding.tokens"]
-        shared = [table, HEAD] if is_tied and HEAD not in tensors and table in tensors else []
-        tensors |= dict.fromkeys(shared, tensors[table]) if shared else {}
         modules: dict[str, Tensors] = {}
+        whole: Tensors = {}
         for saved, tensor in read_tensors(file).items():
             name = saved.removeprefix("base_model.model.")
             if found := _LORA_TENSOR.fullmatch(name):
                 modules.setdefault(found[1], {})[found[2]] = tensor
-                continue
-            # A whole weight. That of a module in modules_to_save is a copy, and any other is the base's own.
-            place = unwrapped_name(name.replace(".base_layer.", "."))
+            else:
+                whole[name] = tensor
+        table = family.places["embedding.tokens"]
+        shared = [table, HEAD] if is_tied and HEAD not in tensors and table in tensors else []
+        tensors |= dict.fromkeys(shared, tensors[table]) if shared else {}
+        for name in sorted(whole, key=self._is_copy):  # the copies come last, since they take their originals' places
+            place = unwrapped_name(_WRAPPER.sub("", name))
             if place not in tensors:
-                raise _misplaced(file, saved)
-            is_copy = _is_among(name.rpartition(".")[0], self.config.typed("modules_to_save", list, []))
-            tensors |= dict.fromkeys(shared if place in shared and not is_copy else [place], tensor)
+                raise _misplaced(file, name)
+            tensors |= dict.fromkeys(shared if place in shared and not self._is_copy(name) else [place], whole[name])
         for module, parts in modules.items():
             place = f"{unwrapped_name(module)}.weight"
             if place not in tensors or tensors[place].ndim != 2:
@@ -102,6 +104,11 @@ class Adapter:
                     f"{self.config.path} has a bad rank, alpha or pattern ({error}). Correct it."
                 ) from error
             tensors[place] = merged.T if inputs_first else merged
+
+    def _is_copy(self, name: str) -> bool:
+        """Whether this whole weight is a trained copy, which a tied weight does not follow, or the base's own."""
+        module = name.rpartition(".")[0].removesuffix(".modules_to_save")
+        return _is_among(module, self.config.typed("modules_to_save", list, []))
 
     def _merged(self, module: str, weight: np.ndarray, parts: Tensors, file: Path) -> np.ndarray:
         """W + scale B A, as [out, in]. DoRA then gives each output's row a length of its own."""

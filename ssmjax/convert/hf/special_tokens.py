@@ -35,9 +35,9 @@ def adopt(
         return
     named = files.named_tokens(tokenizer)
     own = tokenizer.token_id(named["eos_token"]) if "eos_token" in named else None
-    meant, unmeant = _endings(tokenizer, configs, family)
+    meant = [it for config in configs if not _is_unmeant(config, tokenizer, family) for it in _ids(config, tokenizer)]
     # Between documents the model's ids beat the tokenizer's, which often only ends a turn.
-    separators = meant or [it for it in (own, tokenizer.end_of_text, *unmeant) if it is not None][:1]
+    separators = meant or ([] if own is None else [own])
     if separators and tokenizer.end_of_text not in separators:  # otherwise, it is known by its spelling
         tokenizer.end_of_text = separators[0]
     endings = dict.fromkeys([*meant, own])
@@ -54,15 +54,9 @@ def adopt(
         tokenizer.chat_template = ChatTemplate(text, named)
 
 
-def _endings(tokenizer: SubwordTokenizer, configs: Sequence[Config], family: Family) -> tuple[list[int], list[int]]:
-    """The ids that somebody chose, and those that transformers wrote by default though they are ordinary text."""
-    meant: list[int] = []
-    unmeant: list[int] = []
-    for config in configs:
-        is_default = config.get("eos_token_id") == family.default_ending
-        is_unmeant = is_default and not tokenizer.is_added(family.default_ending)
-        (unmeant if is_unmeant else meant).extend(_ids(config, tokenizer))
-    return meant, unmeant
+def _is_unmeant(config: Config, tokenizer: SubwordTokenizer, family: Family) -> bool:
+    """transformers writes its default id whatever the vocabulary, so that id may be ordinary text."""
+    return config.get("eos_token_id") == family.default_ending and not tokenizer.is_marker(family.default_ending)
 
 
 def _ids(config: Config, tokenizer: Tokenizer) -> list[int]:

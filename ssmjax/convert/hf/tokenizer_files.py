@@ -11,7 +11,7 @@ from tokenizers import AddedToken, decoders, pre_tokenizers
 from ssmjax.convert.hf.config import CONFIG, Config
 from ssmjax.convert.hf.family import Family
 from ssmjax.convert.vocabulary import CHAT_TEMPLATE, TOKENIZER_CONFIG
-from ssmjax.data.tokenizers.subword import END_OF_TEXT, SubwordTokenizer
+from ssmjax.data.tokenizers.subword import DEFINITION_FILE, END_OF_TEXT, SubwordTokenizer
 from ssmjax.errors import UserError
 from ssmjax.reporting import Reporter
 
@@ -59,6 +59,9 @@ class TokenizerFiles:
             options.values.update(Config.read(folder / _TOKENS_MAP).values)
         kind = options.get("tokenizer_class") or Config.read(folder / CONFIG).get("tokenizer_class")
         kind = str(kind or family.tokenizer_class or _PLAIN).removesuffix("Fast")
+        if kind == "LlamaTokenizer":  # often named by mistake for a vocabulary of bytes, as transformers knows
+            definition = Config.read(folder / DEFINITION_FILE)
+            kind = _PLAIN if "ByteLevel" in f"{definition.get('pre_tokenizer')} {definition.get('decoder')}" else kind
         return cls(folder, options, kind if family.obeys_tokenizer_class else _PLAIN)
 
     def named_tokens(self, tokenizer: SubwordTokenizer) -> dict[str, str]:
@@ -75,7 +78,7 @@ class TokenizerFiles:
         self._check_class()
         inner = tokenizers.Tokenizer.from_str(tokenizer.definition)
         before = inner.to_str()
-        if self.kind == "LlamaTokenizer" and "ByteLevel" not in f"{inner.pre_tokenizer!r} {inner.decoder!r}":
+        if self.kind == "LlamaTokenizer" and (self.folder / DEFINITION_FILE).is_file():
             self._use_llamas_rules(inner)
         elif self.kind in ("GPT2Tokenizer", "GPTNeoXTokenizer"):
             inner = _with_prefix_space(inner, bool(self.options.get("add_prefix_space")))

@@ -34,7 +34,7 @@ def bpe_size(name: str) -> int:
 
 
 def named_tokenizer(name: str) -> Tokenizer:
-    """A tokenizer that needs no data: byte, ascii, ids:N, a file or folder, or a name on the hub."""
+    """A tokenizer that needs no data: byte, ascii, ids:N, a file, a folder, a run, or a name on the hub."""
     if name in ("byte", "ascii"):
         return ByteTokenizer() if name == "byte" else AsciiTokenizer()
     if name.partition(":")[0] == "ids":
@@ -43,8 +43,9 @@ def named_tokenizer(name: str) -> Tokenizer:
         raise UserError(f"The {name} tokenizer is made from data. Give --tokenizer a saved one's folder instead.")
     path = Path(os.path.expanduser(name))
     repository = _ON_THE_HUB.get(name, name)
-    if os.path.isfile(path / DESCRIPTION_FILE):
-        return load_tokenizer(path)
+    for folder in (path, path / "tokenizer"):  # the second is a run's
+        if os.path.isfile(folder / DESCRIPTION_FILE):
+            return load_tokenizer(folder)
     if os.path.exists(path) and HUB_NAME.fullmatch(name):
         name = f"./{name}"  # so that it is never taken for a public name
     if os.path.isdir(path) and name:

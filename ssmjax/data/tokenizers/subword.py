@@ -78,9 +78,9 @@ class SubwordTokenizer(Tokenizer):
     def token_id(self, spelling: str) -> int | None:
         return self._inner.token_to_id(spelling)
 
-    def is_added(self, token: int) -> bool:
-        """Whether it was added to the vocabulary, as special tokens are, and not learned from text."""
-        return token in self._added
+    def is_marker(self, token: int) -> bool:
+        """Whether it was added to the vocabulary, or is spelled like the end of a text."""
+        return token in self._added or bool(_END_SPELLING.fullmatch(self._inner.id_to_token(token) or ""))
 
     def _keep_special_spellings_as_text(self, library: ModuleType) -> None:
         self._inner.encode_special_tokens = True
