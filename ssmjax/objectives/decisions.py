@@ -14,6 +14,7 @@ from ssmjax.arrays import Batch, Params, State
 from ssmjax.data.counts import HeldOut
 from ssmjax.data.decisions import Decision, DecisionFormat
 from ssmjax.data.feeds import Feed
+from ssmjax.data.former_examples import is_same_decision
 from ssmjax.data.run_data import RunData
 from ssmjax.data.tokenizers import Tokenizer
 from ssmjax.errors import UserError
@@ -39,6 +40,9 @@ class Decisions(DecisionFormat, ExampleObjective):
                 "Remove the record, or name another field with --set objective.answer_field=NAME."
             )
         return decision
+
+    def _was_the_same(self, record: dict[str, Any], release: int, tokenizer: Tokenizer, model: LanguageModel) -> bool:
+        return release > 1 or is_same_decision(record, self, tokenizer, model.context_limit())
 
     def feed(self, stage: StageSettings, model: LanguageModel, data: RunData, seed: list[int]) -> Feed:
         feed = cast(ExampleFeed, ExampleObjective.feed(self, stage, model, data, seed))
