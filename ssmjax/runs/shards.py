@@ -11,7 +11,8 @@ import numpy as np
 
 from ssmjax.arrays import Shards
 from ssmjax.files import sync
-from ssmjax.runs.stored_arrays import read_arrays, write_arrays
+from ssmjax.runs.stored_arrays import read_arrays
+from ssmjax.runs.writing_arrays import write_arrays
 
 
 def write(folder: Path, named: dict[str, np.ndarray | Shards], process: int) -> None:

@@ -24,7 +24,8 @@ from ssmjax.runs import shards
 from ssmjax.runs.logs import finite_or_none
 from ssmjax.runs.manifest import NAME as MANIFEST
 from ssmjax.runs.manifest import Manifest
-from ssmjax.runs.stored_arrays import UNREADABLE, read_arrays, snapshot_paths, write_arrays
+from ssmjax.runs.stored_arrays import UNREADABLE, read_arrays, snapshot_paths
+from ssmjax.runs.writing_arrays import write_arrays
 from ssmjax.settings.schema import SaveSettings
 from ssmjax.settings.validation import Count
 

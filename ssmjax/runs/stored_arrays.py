@@ -1,4 +1,4 @@
-"""Finds checkpoints, writes named arrays into them with Orbax, and reads those through TensorStore.
+"""Finds checkpoints, and reads the named arrays that Orbax wrote into them through TensorStore.
 
 Orbax's own reader would import JAX, which the dashboard must not, and cannot open what it saved under a path with
 brackets in it.
@@ -6,7 +6,7 @@ brackets in it.
 
 import json
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -22,29 +22,6 @@ def snapshot_paths(folder: Path) -> list[Path]:
     """Newest first."""
     places = {path: (int(it[1]), int(it[2])) for path in folder.glob("*") if (it := _NAME.fullmatch(path.name))}
     return sorted(places, key=places.__getitem__, reverse=True)
-
-
-def checkpointer() -> Any:
-    import jax
-    import orbax.checkpoint as orbax
-
-    # Each folder is written by one process, so Orbax must wait for no other.
-    own = jax.process_index()
-    alone = orbax.options.MultiprocessingOptions(primary_host=own, active_processes={own})
-    return orbax.Checkpointer(
-        orbax.PyTreeCheckpointHandler(multiprocessing_options=alone), multiprocessing_options=alone
-    )
-
-
-def write_arrays(folder: Path, named: Mapping[str, Any]) -> None:
-    """Returns only if they can be read back as they were given."""
-    checkpointer().save(folder, named)
-    try:
-        same = {name for name, array in read_arrays(folder) if array.tobytes() == named[name].tobytes()}
-    except UNREADABLE as error:
-        raise OSError(f"what was written cannot be read back ({error})") from error
-    if same != named.keys():
-        raise OSError(f"{min(named.keys() - same)} was not read back as it was written")
 
 
 def read_arrays(folder: Path) -> Iterator[tuple[str, np.ndarray]]:

@@ -26,7 +26,7 @@ from ssmjax.runs.folder import RunFolder
 from ssmjax.runs.logs import Logs
 from ssmjax.runs.manifest import Manifest
 from ssmjax.runs.snapshots import Checkpoint, Progress, Snapshots
-from ssmjax.runs.stored_arrays import checkpointer
+from ssmjax.runs.writing_arrays import orbax_saver
 from ssmjax.settings.schema import SaveSettings, StageSettings
 
 
@@ -72,7 +72,7 @@ class Writer:
     def warm_up(self) -> None:
         """Import Orbax, which is slow, while the caller has something else to wait for."""
         if self._logs:
-            checkpointer()
+            orbax_saver()
 
     def save(self, checkpoint: Checkpoint, prune: bool) -> None:
         """Begin to save it. Its arrays must be copies that training will not touch. Every process calls this alike."""

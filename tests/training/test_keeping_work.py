@@ -10,7 +10,7 @@ import pytest
 
 import ssmjax
 from ssmjax import arrays
-from ssmjax.runs import snapshots, stored_arrays
+from ssmjax.runs import snapshots, writing_arrays
 from ssmjax.settings import recipes
 from tests.support import DATA, SMALL_SSM, assert_same_run, flags, losses, story
 
@@ -81,7 +81,7 @@ def test_a_run_keeps_the_recipe_that_it_began_with(corpus, tmp_path, monkeypatch
 
 
 def test_a_save_that_cannot_be_read_back_fails_and_displaces_nothing(cli, trained, tmp_path, monkeypatch):
-    run, saver = shutil.copytree(trained, tmp_path / "run"), type(stored_arrays.checkpointer())
+    run, saver = shutil.copytree(trained, tmp_path / "run"), type(writing_arrays.orbax_saver())
     save = saver.save
 
     def losing_the_index(self, folder, *arguments, **options):
