@@ -11,7 +11,7 @@ from typing import Any, NoReturn
 import typer
 from absl import logging as absl_logging
 
-from ssmjax.cli import check, data, experiments, hardware, inference, profiling, training, transfer, web
+from ssmjax.cli import check, compare, data, hardware, inference, probe, profiling, sweep, training, transfer, web
 from ssmjax.errors import RunError, UserError
 from ssmjax.hardware import process, termination
 
@@ -22,7 +22,7 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for group in (training, data, experiments, inference, web, profiling, transfer, hardware, check):
+for group in (training, data, sweep, probe, compare, inference, web, profiling, transfer, hardware, check):
     app.add_typer(group.commands)
 
 

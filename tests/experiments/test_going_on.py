@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 import ssmjax
-from ssmjax.cli.experiments import read_vary
+from ssmjax.cli.sweep import read_vary
 from ssmjax.errors import RunError
 from ssmjax.experiments import pool, sweep
 from tests.support import SMALL_SSM, flags

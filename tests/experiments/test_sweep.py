@@ -10,7 +10,7 @@ import filelock
 import pytest
 
 import ssmjax
-from ssmjax.cli.experiments import read_vary
+from ssmjax.cli.sweep import read_vary
 from ssmjax.experiments import grid, pool
 from ssmjax.settings import recipes
 from tests.support import SMALL_SSM, assert_same_run, finish, flags, start, wait_until
