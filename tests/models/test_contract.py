@@ -1,5 +1,6 @@
 """What every language model must do."""
 
+import codecs
 import functools
 
 import jax
@@ -100,8 +101,9 @@ def test_greedy_text_follows_the_logits_alone_or_in_a_batch(subject):
         ids = np.asarray(logits[..., :256].argmax(-1))
         drawn.append(ids[0, 0])
     greedy = Sampling(max_tokens=40, temperature=0)
-    assert complete(model, params, BYTES, ["a"], greedy) == [BYTES.decode(drawn)]
-    assert complete(model, params, BYTES, ["a", "a much longer prompt"], greedy)[0] == BYTES.decode(drawn)
+    expected = codecs.getincrementaldecoder("utf-8")("replace").decode(bytes(drawn))  # without a character cut in two
+    assert complete(model, params, BYTES, ["a"], greedy) == [expected]
+    assert complete(model, params, BYTES, ["a", "a much longer prompt"], greedy)[0] == expected
 
 
 @pytest.mark.slow
