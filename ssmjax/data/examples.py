@@ -8,7 +8,6 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-import jax
 import numpy as np
 
 from ssmjax.data import holdout
@@ -88,12 +87,20 @@ def load_examples(
 def fingerprint(examples: Examples) -> str:
     """A hash of the arrays, numbers and texts in the examples. A later version may make others of the same files."""
     digest = hashlib.sha256()
-    for leaf in jax.tree.leaves([examples.train, examples.validation]):
-        if isinstance(leaf, np.ndarray) and leaf.dtype != object:
-            digest.update(repr(leaf.shape).encode() + leaf.tobytes())
-        elif type(leaf) in (int, float, bool, str, bytes):
-            digest.update(ascii(leaf).encode())
+    for part in _parts([examples.train, examples.validation]):
+        digest.update(part)
     return digest.hexdigest()
+
+
+def _parts(value: Any) -> Iterator[bytes]:
+    """A plug-in's own classes are passed over, since their bytes may differ from one process to the next."""
+    if isinstance(value, np.ndarray) and value.dtype != object:
+        yield repr(value.shape).encode() + value.tobytes()
+    elif type(value) in (int, float, bool, str, bytes):
+        yield ascii(value).encode()
+    elif isinstance(value, list | tuple | dict):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from _parts(item)
 
 
 def _rank(record: dict[str, Any]) -> float:

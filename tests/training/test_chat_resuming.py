@@ -2,12 +2,15 @@
 
 import json
 
+import numpy as np
 import pytest
 
 import ssmjax
 from ssmjax import Reporter
+from ssmjax.data.examples import Examples, fingerprint
+from ssmjax.data.replies import Passage
 from ssmjax.data.run_data import RunData
-from ssmjax.objectives.chat import Chat
+from ssmjax.objectives.chat import Chat, Conversation
 from ssmjax.settings.schema import DataSettings, Settings, StageSettings
 from tests.chat_families import FAMILIES, TOOLS, chat_tokenizer
 from tests.support import SMALL_SSM
@@ -50,3 +53,11 @@ def test_its_hashes_match_only_for_the_same_examples(family, record, is_the_same
     del recorded["examples of stage chat"]
     data.recognise(recorded, release=2)
     assert (data.hashes == recorded) == is_the_same
+
+
+def test_the_hash_of_the_examples_sees_one_changed_target():
+    def hashed(is_reply):
+        conversation = Conversation([Passage(np.arange(3), np.array(is_reply))], False, False)
+        return fingerprint(Examples([conversation], [], None, ""))
+
+    assert hashed([False, True, True]) == hashed([False, True, True]) != hashed([False, False, True])
