@@ -1,6 +1,5 @@
 """What every language model must do."""
 
-import codecs
 import functools
 
 import jax
@@ -101,7 +100,7 @@ def test_greedy_text_follows_the_logits_alone_or_in_a_batch(subject):
         ids = np.asarray(logits[..., :256].argmax(-1))
         drawn.append(ids[0, 0])
     greedy = Sampling(max_tokens=40, temperature=0)
-    expected = codecs.getincrementaldecoder("utf-8")("replace").decode(bytes(drawn))  # without a character cut in two
+    expected = BYTES.decode(drawn).removesuffix("\ufffd")  # a last character that is not whole is left out
     assert complete(model, params, BYTES, ["a"], greedy) == [expected]
     assert complete(model, params, BYTES, ["a", "a much longer prompt"], greedy)[0] == expected
 
