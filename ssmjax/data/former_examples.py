@@ -70,7 +70,8 @@ def _former_messages(record: dict[str, Any]) -> list[Message]:
     prompt = record["instruction"]
     if isinstance(given := record.get("input", record.get("context")), str) and given.strip():
         prompt += f"\n\n{given}"
-    return [*system, Message("user", prompt), Message("assistant", record.get("output", record.get("response")))]
+    reply = record["output"] if "output" in record else record["response"]
+    return [*system, Message("user", prompt), Message("assistant", reply)]
 
 
 def _former_message(turn: dict[str, Any]) -> Message:
