@@ -54,9 +54,3 @@ def _joined(params: Params, join: Callable[[Any, Any, Any], Any]) -> Params:
         if f"{name}.left" in factors
     }
     return arrays.merge(own, arrays.unflatten(adapted))
-
-
-def applied(model: Any, params: Params) -> Params:
-    from ssmjax.models.storage import for_model
-
-    return for_model(model, params)
