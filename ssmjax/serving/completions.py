@@ -5,6 +5,7 @@ import functools
 import json
 import time
 import uuid
+from collections import deque
 from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import aclosing, suppress
 from typing import Any
@@ -87,6 +88,7 @@ class _Reply:
         }
         self._arrived: asyncio.Queue[tuple[int, Piece | Exception]] = asyncio.Queue()
         self._due = [(0.0, 0)] * len(asked.rows)  # when each row's last piece is released, and its tokens
+        self._waiting: list[deque[Piece]] = [deque() for _ in asked.rows]  # each row's pieces that are not yet due
         self._jobs = [Job(row, functools.partial(self._deliver, n), self._pace) for n, row in enumerate(asked.rows)]
         try:
             engine.submit(self._jobs)
@@ -113,9 +115,14 @@ class _Reply:
                 due, tokens = self._due[index]
                 due = max(due + max(1, piece.tokens - tokens) / self._pace, self._loop.time())
                 self._due[index] = due, piece.tokens
-                self._loop.call_at(due, self._arrived.put_nowait, (index, piece))
+                self._waiting[index].append(piece)
+                self._loop.call_at(due, self._release_oldest, index)
             else:
                 self._arrived.put_nowait((index, piece))
+
+    def _release_oldest(self, index: int) -> None:
+        """A timer carries no piece of its own, since uvloop rounds times and may run close timers in any order."""
+        self._arrived.put_nowait((index, self._waiting[index].popleft()))
 
     async def _pieces(self) -> AsyncIterator[tuple[dict[str, Any], Piece]]:
         echoes, open_rows = list(self._asked.echoes), len(self._jobs)

@@ -121,6 +121,14 @@ def test_a_paced_stream_comes_a_token_at_a_time_and_never_early(client, trained)
     assert time.monotonic() - started >= 19 / 50
 
 
+def test_a_pace_that_is_finer_than_the_timers_keeps_the_order(client, trained):
+    options = {"max_tokens": 600, "temperature": 1.5, "seed": 0}
+    stream = client.completions.create(
+        model="", prompt="a", stream=True, extra_body={"tokens_per_second": 5000}, **options
+    )
+    assert "".join(chunk.choices[0].text for chunk in stream) == trained.sample("a", **options)
+
+
 @pytest.mark.parametrize("extreme", [{"top_p": 0}, {"top_p": 1e-60}, {"top_k": 1, "temperature": 1e3}])
 def test_the_narrowest_filters_keep_the_likeliest_token(server, trained, extreme):
     assert post(server, {"prompt": "a", **extreme}).json()["choices"][0]["text"] == trained.sample(
