@@ -62,7 +62,7 @@ class Study:
     def changes_of(self, trial: Trial) -> dict[str, Any]:
         return {**self.changes, **recipes.changes({**trial.implied, **trial.settings}), "seed": trial.seed}
 
-    def _own_changes(self, trial: Trial) -> dict[str, Any]:
+    def own_changes(self, trial: Trial) -> dict[str, Any]:
         """Without the options of other trials' mixers. This loads them, and so JAX."""
         from ssmjax.models.mixers.options import fit_changes
 
@@ -90,7 +90,7 @@ class Study:
             # New trials get today's recipe, so the others must match that. What `auto` chooses varies from day to day.
             keeps_its_recipe = started and (self.recipe == auto.NAME or not blank)
             try:
-                changes = self._own_changes(group[0])
+                changes = self.own_changes(group[0])
                 basis = next(iter(started.values())) if keeps_its_recipe else blank[0]
                 request = resolve(self.recipe, changes, self.stages, Reporter(), basis, is_new_model=source is None)
                 if len(started) == len(group):  # a fault in code that has trained can no longer be mended
@@ -122,7 +122,7 @@ class Study:
             out=folder,
             stages=self.stages,
             init_from=self.init_from,
-            settings=self._own_changes(trial),
+            settings=self.own_changes(trial),
             reporter=reporter,
             callbacks=self.scorer.callbacks(folder),
         )
