@@ -43,7 +43,8 @@ class _Weight(NamedTuple):
 
 def write_weights(family: Family, model: Stack, params: arrays.Params) -> Tensors:
     """The family may have biases that the model lacks. They are written as zeros."""
-    ours, tensors = arrays.flatten(params), {}
+    ours = arrays.flatten(params)
+    tensors: Tensors = {}
     for weight in _weights(family, dataclasses.replace(model, **family.imported_with)):
         is_absent_bias = weight.name not in ours and weight.name.endswith(".bias")
         tensor = weight.to_theirs(np.zeros(weight.shape, np.float32) if is_absent_bias else ours[weight.name])
