@@ -8,7 +8,7 @@ import re
 from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
-from ssmjax.errors import UserError
+from ssmjax.errors import UserError, unknown
 from ssmjax.runs.groups import spell
 from ssmjax.settings import overrides
 from ssmjax.settings.schema import Settings
@@ -38,7 +38,33 @@ def trials(vary: Mapping[str, Any], seeds: range, fixed: Collection[str] = ()) -
     if (count := len(all_seeds) * math.prod(map(len, choices.values()))) > MOST_TRIALS:
         raise UserError(f"That is {count:,} trials, and a sweep takes at most {MOST_TRIALS:,}. Vary less.")
     grid = [dict(zip(choices, values, strict=True)) for values in itertools.product(*choices.values())]
-    return [Trial(_name(settings, seed), settings, seed) for seed in all_seeds for settings in grid]
+    return [trial(settings, seed) for seed in all_seeds for settings in grid]
+
+
+def trial(settings: dict[str, Any], seed: int, implied: Mapping[str, Any] | None = None) -> Trial:
+    return Trial(_name(settings, seed), settings, seed, implied or {})
+
+
+def with_own_settings(trials: list[Trial], settings_for: Mapping[str, Mapping[str, Any]]) -> list[Trial]:
+    """`settings_for` is by one of the varied values. A plug-in also answers to its name without its file."""
+    if not isinstance(settings_for, Mapping):
+        raise UserError(f"settings_for is {settings_for!r}. Give a dictionary, such as {{'mamba2': {{'steps': 9}}}}.")
+    own = {spell(name): overrides.dotted(settings) for name, settings in settings_for.items()}
+    known = dict.fromkeys(name for it in trials for name in _names_of(it))
+    for name, settings in own.items():
+        if name not in known:
+            raise unknown("value of --vary in --set-for", name, known)
+        if both := settings.keys() & {"seed", *trials[0].settings}:
+            raise UserError(f"{min(both)} is both varied and set for {name}. Leave one of them out.")
+    return [
+        it._replace(implied={key: value for name in own if name in _names_of(it) for key, value in own[name].items()})
+        for it in trials
+    ]
+
+
+def _names_of(trial: Trial) -> list[str]:
+    spellings = [spell(value) for value in trial.settings.values()]
+    return spellings + [re.sub(r"[^,]*:(?=[^\W\d])", "", it) for it in spellings]
 
 
 def _values(key: str, values: Any) -> list[Any]:

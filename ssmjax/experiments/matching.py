@@ -8,11 +8,12 @@ import msgspec
 from ssmjax.errors import UserError, unknown
 from ssmjax.experiments import folders, sizing
 from ssmjax.experiments.grid import Trial
-from ssmjax.experiments.pool import Place, Pool
+from ssmjax.experiments.pool import Pool
 from ssmjax.experiments.trials import Study
 from ssmjax.files import write_atomically
 from ssmjax.reporting import Reporter
 from ssmjax.runs.safe_files import conform, read_object
+from ssmjax.settings import recipes
 
 NAME = "match.json"
 
@@ -37,6 +38,7 @@ class Match(msgspec.Struct):
     wish: str  # as `--match` takes it
     changes: dict[str, dict[str, Any]]  # by model: one setting, or none
     amounts: dict[str, float]  # by model. One that cannot be built is left out, and its trials report why
+    steps: dict[str, int] = {}  # by model, as they were given
     complaint: str | None = None  # if they do not agree: how far off they are, and what would do better
 
     def lines(self) -> list[str]:
@@ -65,12 +67,26 @@ def match(study: Study, models: Mapping[str, Trial], wish: str, pool: Pool) -> M
     kept = conform(read_object(study.out, NAME), Match, None) if folders.stored_runs(study.out) else None
     if kept and kept.wish != wish:
         raise UserError(f"{study.out} began with --match {kept.wish}. Give that again, or choose a new --out.")
-    if kept and models.keys() <= kept.amounts.keys():
-        return kept
-    found = dict(pool.each(_Task(study, wish, kept).decide, {"": models}, [Place()])).get("")
-    if isinstance(found, Exception):
-        raise found
+    steps = {name: _given_steps(study, trial) for name, trial in models.items()}
+    if kept and read_wish(wish)[0] == "seconds":
+        _lengthen(kept, steps)
+    is_decided = kept and models.keys() <= kept.amounts.keys()
+    if found := kept if is_decided else pool.one(_Task(study, wish, kept).decide, models):
+        found.steps = (kept.steps if kept else {}) | steps
     return found
+
+
+def _given_steps(study: Study, trial: Trial) -> int:
+    return recipes.load_recipe(study.recipe, study.changes_of(trial), study.stages).stages[-1].steps  # type: ignore[arg-type]
+
+
+def _lengthen(kept: Match, steps: Mapping[str, int]) -> None:
+    """A sweep that is given more steps keeps its timings, so every model's steps grow in proportion."""
+    for name in steps.keys() & kept.steps.keys() & kept.amounts.keys():
+        factor = steps[name] / kept.steps[name]
+        kept.amounts[name] *= factor
+        if "steps" in kept.changes[name]:
+            kept.changes[name]["steps"] = round(kept.changes[name]["steps"] * factor)
 
 
 def store(decision: Match, study: Study) -> None:
@@ -84,7 +100,7 @@ class _Task(NamedTuple):
     kept: Match | None
 
     def decide(self, models: Mapping[str, Trial], reporter: Reporter) -> Match:
-        from ssmjax.experiments.measuring import gauges_for  # which imports JAX
+        from ssmjax.experiments.gauges import gauges_for  # which imports JAX
 
         kind, key = read_wish(self.wish)
         defaults = KINDS[kind].sizes
@@ -112,8 +128,9 @@ class _Task(NamedTuple):
         kept = self.kept.changes if self.kept else {}
         key_of = {name: next(filter(gauges[name].dial, keys), None) for name in gauges if name not in kept}
         dials = {name: gauges[name].dial(key) for name, key in key_of.items() if key}
-        changes = {name: kept.get(name, {}) for name in gauges}
-        amounts = {name: gauge.amount(changes[name]) for name, gauge in gauges.items()}
+        changes: dict[str, dict[str, Any]] = {name: {} for name in gauges} | kept
+        amounts = dict(self.kept.amounts) if self.kept else {}
+        amounts |= {name: gauge.amount(changes[name]) for name, gauge in gauges.items()}
         fixed = {name: amount for name, amount in amounts.items() if name not in dials}
         for name, choice in sizing.agree(dials, fixed, KINDS[read_wish(self.wish)[0]].tolerance).items():
             amounts[name] = choice.amount

@@ -76,6 +76,8 @@ class Pool:
         self._stop = stop
         self._held = ExitStack()
         self._workers: dict[int, Worker] = {}
+        self._places: Sequence[Place] = ()
+        self._kinds: dict[Worker, str] = {}  # of the work that each has done
         self._said: set[str] = set()
         self._ended_by: str | None = None
 
@@ -93,12 +95,21 @@ class Pool:
         return self._ended_by or self._stop.reason
 
     def each(
-        self, function: Callable[..., Any], arguments: Mapping[str, Any], places: Sequence[Place]
+        self,
+        function: Callable[..., Any],
+        arguments: Mapping[str, Any],
+        places: Sequence[Place],
+        kinds: Mapping[str, str] | None = None,
     ) -> Iterator[tuple[str, Any]]:
-        """Each argument's name with its result or its error, as they come. Those that are stopped are left out."""
-        if len(places) > 1:
-            self._close()  # one that had the whole machine
-        waiting = deque(enumerate(arguments.items(), 1))
+        """Each argument's name with its result or its error, as they come. Those that are stopped are left out.
+
+        Calls of different `kinds` never share a child, and those without one take any.
+        """
+        if places != self._places:
+            self._close()
+            self._places = places
+        calls = enumerate(arguments.items(), 1)
+        waiting = deque((order, name, argument, (kinds or {}).get(name)) for order, (name, argument) in calls)
         results = queue.SimpleQueue[tuple[str | None, Any]]()
         threads = [
             threading.Thread(target=self._work, args=(number, place, function, waiting, results), daemon=True)
@@ -121,7 +132,7 @@ class Pool:
         """One place's thread."""
         while not self.stopped_by:
             try:
-                order, (name, argument) = waiting.popleft()
+                order, name, argument, kind = waiting.popleft()
             except IndexError:
                 return
             # By number, since a name would leave no room for its progress bar.
@@ -129,7 +140,7 @@ class Pool:
             try:
                 if name:
                     reporter.note(name)
-                results.put((name, self._worker(number, place).call(function, argument, reporter=reporter)))
+                results.put((name, self._worker(number, place, kind).call(function, argument, reporter=reporter)))
             except (UserError, RunError) as error:
                 if reason := _reason_to_stop(error):
                     self._ended_by = self.stopped_by or reason
@@ -139,13 +150,22 @@ class Pool:
                 results.put((None, error))
                 return
 
-    def _worker(self, number: int, place: Place) -> Worker:
-        if number in self._workers and self._workers[number].is_spent:
+    def _worker(self, number: int, place: Place, kind: str | None) -> Worker:
+        if (last := self._workers.get(number)) and (last.is_spent or (kind and self._kinds.get(last, kind) != kind)):
             self._workers.pop(number).close()
         worker = self._workers[number] = self._workers.get(number) or start_worker(place)
+        if kind:
+            self._kinds[worker] = kind
         if self.stopped_by:  # while it started
             worker.stop()
         return worker
+
+    def one(self, function: Callable[..., Any], argument: Any) -> Any:
+        """A call that has the whole machine. Its error is raised, and it gives None if it was stopped."""
+        result = dict(self.each(function, {"": argument}, [Place()])).get("")
+        if isinstance(result, Exception):
+            raise result
+        return result
 
     def _close(self, seconds: float | None = None) -> None:
         workers, self._workers = list(self._workers.values()), {}
@@ -162,7 +182,11 @@ class ThisProcess(Pool):
         return self  # training answers signals itself, and at any other time there is nothing to save
 
     def each(
-        self, function: Callable[..., Any], arguments: Mapping[str, Any], places: Sequence[Place]
+        self,
+        function: Callable[..., Any],
+        arguments: Mapping[str, Any],
+        places: Sequence[Place],
+        kinds: Mapping[str, str] | None = None,
     ) -> Iterator[tuple[str, Any]]:
         try:
             for name, argument in arguments.items():

@@ -1,25 +1,28 @@
 """The one runner of sweeps and probes. A search calls it again for each round of trials, with the same pool."""
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from ssmjax.errors import UserError
 from ssmjax.experiments.grid import Trial
 from ssmjax.experiments.pool import Place, Pool, places
-from ssmjax.experiments.trials import Findings, Study
+from ssmjax.experiments.trials import Study
+from ssmjax.runs.reader import outline
+
+_AS_INPUTS = ("seed", "learning_rate", "weight_decay")  # of the compiled step
 
 
 def run_trials(
-    study: Study, trials: Sequence[Trial], pool: Pool, parallel: int = 1
+    study: Study, trials: Sequence[Trial], pool: Pool, parallel: int = 1, may_all_fail: bool = False
 ) -> Iterator[tuple[Trial, dict[str, Any]]]:
     """Each trial with its scores or its `error`, as it ends. Mistakes come before any trial starts.
 
     Once the pool has been stopped, the other trials are left out.
     """
-    if (findings := _check(study, trials, pool)) is None:
+    if (findings := pool.one(study.check, trials)) is None:
         return
-    if len(findings.mistakes) == len(trials):
+    if len(findings.mistakes) == len(trials) and not may_all_fail:
         raise UserError(next(iter(findings.mistakes.values())))
     where = [Place()] if parallel == 1 else places(findings.platform, findings.devices, parallel, os.environ)
     sound = {trial.name: trial for trial in trials}
@@ -27,13 +30,18 @@ def run_trials(
         for name, mistake in findings.mistakes.items():
             yield sound.pop(name), {"error": mistake}
             advance(1)
-        for name, result in pool.each(study.run, sound, where):
+        for name, result in pool.each(study.run, sound, where, _programs(study, sound.values())):
             yield sound[name], {"error": str(result)} if isinstance(result, Exception) else result
             advance(1)
 
 
-def _check(study: Study, trials: Sequence[Trial], pool: Pool) -> Findings | None:
-    findings = dict(pool.each(study.check, {"": trials}, [Place()])).get("")
-    if isinstance(findings, Exception):
-        raise findings
-    return findings
+def _programs(study: Study, trials: Iterable[Trial]) -> dict[str, str]:
+    """Trials that differ only in their seed and rates share a process, which then compiles once.
+
+    Any other would report its forerunner's peak memory. A finished trial may go to any process.
+    """
+    return {
+        trial.name: repr({key: it for key, it in study.changes_of(trial).items() if not key.endswith(_AS_INPUTS)})
+        for trial in trials
+        if outline(study.out / trial.name)["state"] != "completed"
+    }

@@ -18,7 +18,7 @@ from ssmjax.files import RUN_LOCK
 from ssmjax.hardware.workers import retire
 from ssmjax.reporting import Reporter
 from ssmjax.runs import groups
-from ssmjax.runs.reader import newest_snapshot, outline
+from ssmjax.runs.reader import outline
 from ssmjax.settings import recipes
 from ssmjax.settings.schema import Settings
 from ssmjax.settings.validation import build
@@ -116,7 +116,6 @@ class Study:
         """Train whatever is left of the trial, and return its scores."""
         folder = self.out / trial.name
         _wait_for_other_writers(folder, reporter)
-        snapshot_before = newest_snapshot(folder)
         summary = ssmjax.train(
             self.recipe,
             out=folder,
@@ -128,8 +127,6 @@ class Study:
         )
         if reason := summary.signal or summary.stopped_by:
             raise Stopped(reason)
-        if newest_snapshot(folder) != snapshot_before:
-            retire()  # or the next trial would report this one's peak memory
         return self.scorer.score(trial, summary, reporter)
 
 

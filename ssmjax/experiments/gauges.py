@@ -18,6 +18,7 @@ from ssmjax.experiments.trials import Study
 from ssmjax.hardware.devices import start_devices
 from ssmjax.inference.decoding import state_bytes
 from ssmjax.models.contract import LanguageModel
+from ssmjax.models.mixers.plugged_in import PluggedIn
 from ssmjax.models.registry import build_model
 from ssmjax.objectives.registry import build_objective
 from ssmjax.reporting import Quiet, Reporter
@@ -66,7 +67,8 @@ class Gauge:
         group, _, name = key.rpartition(".")
         if group.startswith("model.mixer_options"):
             kind = group.removeprefix("model.mixer_options").lstrip(".")
-            mixers = [getattr(it, "module", it) for it in _mixers(self._model) if kind in ("", it.label)]
+            mixers = [it for it in _mixers(self._model) if kind in ("", it.label)]
+            mixers = [it.make(parent=None) if isinstance(it, PluggedIn) else it for it in mixers]
             values = [getattr(it, name) for it in mixers if hasattr(it, name)]
             is_unlimited = name == "window" and values[:1] == [0]
             return self._value("model.context") if is_unlimited else next(iter(values), None)
