@@ -77,7 +77,9 @@ class Objective(ABC):
         raise NotImplementedError
 
     def declares_tokens(self) -> bool:
-        return type(self).tokens_read is not Objective.tokens_read
+        """A subclass with a `__call__` of its own may read other tokens, so it must say again which."""
+        nearest = next(kind for kind in type(self).__mro__ if {"__call__", "tokens_read"} & vars(kind).keys())
+        return "tokens_read" in vars(nearest) and nearest is not Objective
 
     def suits(self, model: LanguageModel) -> bool:
         """Whether the model can do what it asks."""

@@ -46,7 +46,8 @@ def test_a_run_whose_data_reads_differently_today_serves_for_all_but_resuming(na
     text = ssmjax.load(run).sample("the", temperature=0, max_tokens=4)
     assert ssmjax.load(tmp_path / "export").sample("the", temperature=0, max_tokens=4) == text
     recipe = write_recipe(tmp_path / "recipe.py", settings_of(name))
-    assert len(history(ssmjax.train(recipe, data=data, init_from=run, out=tmp_path / "on").run)) == 6
+    onward = ssmjax.train(recipe, data=stored.TEXT if name == "data_set" else data, init_from=run, out=tmp_path / "on")
+    assert history(onward.run)[-1]["step"] == settings_of(name)["stages"][-1]["steps"]
 
 
 @pytest.mark.parametrize("name", cases("ignored_decay", slow=["ssm"]))
