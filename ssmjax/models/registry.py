@@ -35,7 +35,7 @@ def build_model(settings: Settings, vocabulary_size: int) -> LanguageModel:
     options = {"vocabulary_size": vocabulary_size, **settings.model, **of_the_run}
     model = plugins.create(LanguageModel, options, MODELS, "model")  # type: ignore[type-abstract]
     for name, largest in _LARGEST.items():
-        if isinstance(size := getattr(model, name, None), int) and size > largest:
+        if isinstance(size := getattr(model, name, None), int | float) and size > largest:
             raise UserError(f"The model claims a {name} of {size:,}, which no real model has. Correct it.")
     if model.vocabulary_size < vocabulary_size:
         raise UserError(

@@ -7,7 +7,7 @@ from ssmjax.models.design import Design, Linear
 from ssmjax.models.parameters import normal, zeros
 from ssmjax.models.stack import Stack
 from ssmjax.ops.recurrences import find_recurrence
-from ssmjax.settings.validation import BelowOne, Count, Natural
+from ssmjax.settings.validation import BelowOne, Count, Natural, Positive
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -17,7 +17,7 @@ class SSM(Stack):
     heads: Natural = 1  # 0: one for every 64 channels
     context: Count = 1024
     mixers: tuple[str, ...] = ()  # none: `recurrence` in every block
-    expansion: Count = 3
+    expansion: Positive = 3
     recurrence: str = "exclusive"
     ngrams: Natural = 0  # tables for the last 2, 3, ... tokens
     ngram_rows: Count = 16384
@@ -29,6 +29,8 @@ class SSM(Stack):
     def __post_init__(self) -> None:
         object.__setattr__(self, "width", self.width or 64 * self.depth)
         object.__setattr__(self, "heads", self.heads or max(1, self.width // 64))
+        if self.expansion % 1 == 0:  # so that a stored 3 stays 3
+            object.__setattr__(self, "expansion", int(self.expansion))
         if self.width % (self.ngrams or 1):
             raise UserError(f"model.ngrams is {self.ngrams}, but it must divide the width, {self.width}.")
         find_recurrence(self.recurrence)
@@ -49,7 +51,7 @@ class SSM(Stack):
             ngrams=self.ngrams,
             ngram_rows=self.ngram_rows,
             ngram_dropout=self.ngram_dropout,
-            mlp_width=self.expansion * self.width,
+            mlp_width=max(1, round(self.expansion * self.width)),
             activation="relu_squared",
             mlp_taps=2,
             head=zeros,

@@ -36,6 +36,11 @@ def gradient(model, tokens):
     return jax.jit(jax.grad(loss, has_aux=True))
 
 
+def test_the_expansion_may_be_a_fraction():
+    assert dataclasses.replace(HYBRID, expansion=1.5).plan()["block_0"]["up"].shape == (8, 12)
+    assert repr(dataclasses.replace(HYBRID, expansion=3.0).expansion) == "3"
+
+
 def test_mixers_repeat_down_the_stack():
     plan = HYBRID.plan()
     assert ["qkv" in plan[f"block_{n}"] for n in range(5)] == [False, True, False, True, False]
