@@ -1,7 +1,7 @@
 """`compare`: several runs side by side, grouped by what differs, as a table, CSV and a figure."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -12,17 +12,27 @@ from ssmjax.api.load import Source, load
 from ssmjax.convert.folders import is_export, origin
 from ssmjax.data.corpus import prepare_to_score
 from ssmjax.errors import UserError, unknown
-from ssmjax.experiments import curves, figures, probe_results, tables
+from ssmjax.experiments import curves, figures, measuring, probe_results, tables, typesetting
 from ssmjax.experiments.tables import Row
 from ssmjax.files import local_path
 from ssmjax.inference.trained import TrainedModel
 from ssmjax.objectives.registry import build_objective
 from ssmjax.reporting import Reporter
-from ssmjax.runs import groups, reader
+from ssmjax.runs import ranking, reader, scores
 from ssmjax.runs.folder import RunFolder
 from ssmjax.runs.manifest import IMPORTED
 from ssmjax.settings import recipes
 from ssmjax.training.budget import awaits_its_steps
+
+_ONE_TEXT = "Give --data a text that none of them trained on."
+_REMEDIES = {
+    "terms": "To rank them together, give --by a term that they share, such as next_token, and --data if they need it.",
+    "texts": _ONE_TEXT,
+    "cuts": _ONE_TEXT,
+    "tokenizers": "To rank them together, give --by bits_per_byte, unless they were trained on token ids.",
+    "windows": "Give --seq-len for a common one.",
+    "seeds": "Train each again with two more values of --seed, or use `ssmjax sweep --seeds 3`.",
+}
 
 
 def compare(
@@ -30,7 +40,9 @@ def compare(
     *,
     data: recipes.Paths = (),
     seq_len: int | None = None,
+    by: str | None = None,
     csv: str | Path | None = None,
+    latex: str | Path | None = None,
     plot: str | Path | None = None,
     figure: str | None = None,
     reporter: Reporter | None = None,
@@ -41,36 +53,53 @@ def compare(
     are. Runs that differ only in their `seed` share a `group`, and each row has its group's `mean` and `spread`.
     A probe's runs get a row for each length, with its `accuracy`.
 
-    `csv` and `plot` are files to write. `figure` is "tokens", "seconds" or "position"; for probes, "length".
+    Groups are ranked by the main score of the last stage's objective, or by the term `by`. Each row has its group's
+    `difference` from the best, with an interval, and a `verdict`: "best", "tie", "worse" or "undecided".
+
+    `csv`, `latex` and `plot` are files to write. `figure` is "tokens", "seconds" or "position"; for probes, "length".
     """
     reporter = reporter or Reporter()
-    csv, plot = (None if it is None else _destination(it) for it in (csv, plot))
+    csv, latex, plot = (None if it is None else _destination(it) for it in (csv, latex, plot))
     if plot:
         figures.check(plot)
     elif figure:
         raise UserError("--figure says what to draw. Add --plot FILE.")
     found = _expand([runs] if isinstance(runs, Source) else runs, reporter)
-    if plot and not found:
-        raise UserError("There is nothing to draw. Name at least one run.")
+    if (plot or latex) and not found:
+        raise UserError("There is nothing to draw or typeset. Name at least one run.")
     probes = [Path(it) for it in found if not isinstance(it, TrainedModel) and Path(it, probe_results.NAME).is_file()]
     kinds = ("length",) if probes else ("tokens", "seconds", "position")
     if figure and figure not in kinds:
         raise unknown("figure for probes" if probes else "figure for runs on text", figure, kinds)
 
     if probes:
-        if data or seq_len:
-            raise UserError("A probe's runs have their scores already. Leave --data and --seq-len out.")
+        if data or seq_len or by not in (None, "accuracy"):
+            raise UserError("A probe's runs have their scores already. Leave --data, --seq-len and --by out.")
         if others := [it for it in found if isinstance(it, TrainedModel) or Path(it) not in probes]:
             reporter.warn(f"Left out, as not finished trials of a probe: {', '.join(map(str, others))}.")
         rows = probe_results.rows(probes)
         panels = probe_results.panels(rows)
     else:
-        rows, panels = _score(found, data, seq_len, (figure or kinds[0]) if plot else None, reporter)
+        figure = (figure or kinds[0]) if plot else None
+        rows, drawn = _score(found, data, seq_len, figure, reporter)
+        _rank(rows, by, reporter)
+        panels = [curves.panel(drawn, figure, reporter)] if figure else []
+    if latex:
+        _write(latex, typesetting.as_latex(tables.of_probes(rows) if probes else tables.of_groups(rows)))
     if csv:
         _write(csv, tables.as_csv(rows))
     if plot:
         _write(plot, figures.draw(panels, plot.suffix))
     return rows
+
+
+def _rank(rows: list[Row], by: str | None, reporter: Reporter) -> None:
+    caveats = tables.add_statistics(rows, lambda row: not row["unfinished"], by)
+    tables.explain(caveats, _REMEDIES, reporter)
+    if len({row["decoded_on"] for row in rows}) > 1:
+        reporter.warn(f"These runs' decoding was timed on different devices. Delete their {scores.MEASURED} to redo it.")
+    # A run that has not finished is not ranked, so it may lack the term.
+    rows.sort(key=lambda row: (bool(row["unfinished"]), *ranking.order(row), ranking.cost(row, row["ranked_by"] and by)))
 
 
 def _expand(sources: Sequence[Source], reporter: Reporter) -> list[Source]:
@@ -87,6 +116,7 @@ def _expand(sources: Sequence[Source], reporter: Reporter) -> list[Source]:
             origin(folder)
             found.append(source)
         else:
+            inner = [it for it in inner if not scores.is_of_a_search(it)] or inner
             ready = [it for it in inner if reader.newest_snapshot(it) or (it / probe_results.NAME).is_file()]
             if not ready:
                 raise UserError(f"No run in {source} has a checkpoint yet. Let them train until one has saved.")
@@ -98,10 +128,9 @@ def _expand(sources: Sequence[Source], reporter: Reporter) -> list[Source]:
 
 def _score(
     runs: Sequence[Source], data: recipes.Paths, seq_len: int | None, figure: str | None, reporter: Reporter
-) -> tuple[list[Row], list[figures.Panel]]:
+) -> tuple[list[Row], list[curves.Drawn]]:
     rows = []
-    texts = set()
-    traits = []
+    folders = []
     drawn = []
     with reporter.task("runs", len(runs)) as advance:
         for number, run in enumerate(runs, 1):
@@ -109,43 +138,60 @@ def _score(
             name = str(run) if trained.path else f"model {number}"
             if trained.origin.get("parents") or trained.origin["recipe"] == IMPORTED or not trained.path:
                 reporter.warn(f"{name} started from other weights, whose training is not in its tokens or seconds.")
-            if not data:
-                texts.add(hash(trained.tokenizer.decode(trained.read_held_out().tokens)))
             limit = trained.model.context_limit() if figure == "position" else None
-            scores = evaluate(trained, data=data, seq_len=seq_len and min(seq_len, limit or seq_len), reporter=reporter)
-            row = _row(name, trained, scores, reporter)
+            row = {"run": name} | _row(trained, data, seq_len and min(seq_len, limit or seq_len), reporter)
             rows.append(row)
-            traits.append((name, reader.traits(trained.path)))
+            folders.append((name, trained.path))
             if figure == "position":
                 curve = curves.by_position(trained, _text(trained, data, reporter), seq_len, reporter)
-                drawn.append(curves.Drawn(row, trained.tokenizer.fingerprint, trained.window, {"Held-out": curve}, {}))
+                drawn.append(curves.Drawn(row, trained.window, {"Held-out": curve}, {}))
             elif figure:
                 logged = curves.over_training(trained.path, figure) if trained.path else ({}, {})
-                drawn.append(curves.Drawn(row, trained.tokenizer.fingerprint, trained.window, *logged))
+                drawn.append(curves.Drawn(row, trained.window, *logged))
             advance(1)
-    if len(texts) > 1:
-        reporter.warn("These runs hold out different text. Give --data a text that none of them trained on.")
-    if len({row["seq_len"] for row in rows}) > 1:
-        reporter.warn("These runs were scored in windows of different lengths. Give --seq-len for a common one.")
-    for row, facts in zip(rows, groups.group(traits), strict=True):
+    for row, facts in zip(rows, scores.in_groups(folders), strict=True):
         row |= facts
-    tables.add_statistics(rows, lambda row: not row["unfinished"])
-    rows.sort(key=lambda row: (bool(row["unfinished"]), tables.rank(row)))
-    return rows, [curves.panel(drawn, figure, reporter)] if figure else []
+    return rows, drawn
 
 
-def _row(name: str, trained: TrainedModel, scores: Row, reporter: Reporter) -> Row:
-    row = {"run": name} | {key: scores[key] for key in ("bits_per_byte", "loss", "seq_len")}
-    main_scores = (build_objective(stage).main_score for stage in reversed(trained.settings.stages))
-    term = next((it for it in main_scores if it in scores["terms"]), "next_token")
-    if term != "next_token":  # by the text of the model that it began with, the run that had learned least would win
-        reporter.note(f"The objective of {name} is judged by its {term!r} term, so that is the loss shown.")
-        row |= {"loss": scores["terms"][term]["value"], "bits_per_byte": None}
-    elif not scores["tokens"]:
-        reporter.note(f"{name} was trained on records, so its loss is that of its held-out ones.")
-        row["loss"] = trained.progress.val_loss
-    row["parameters"] = arrays.count(trained.params)
-    return row | tables.cost(trained.progress.stages) | {"unfinished": _unfinished(trained)}
+def _row(trained: TrainedModel, data: recipes.Paths, seq_len: int | None, reporter: Reporter) -> Row:
+    run = trained.path if trained.path and RunFolder(trained.path).exists() else None
+    is_newest = run and trained.progress.stages == scores.saved_stages(run)
+    unfinished = _unfinished(trained)
+    kept = scores.Measured.read(run) if run else scores.Measured()
+    measured = measuring.with_costs(kept, trained)
+    if run and measured != kept and not unfinished:  # or training might be slowing it
+        measured.keep(run)
+
+    tested = scores.test_scores(run) if run and is_newest and not data else {}
+    if tested and seq_len not in (None, tested["seq_len"]):
+        reporter.warn(f"{trained} keeps no test text, so it is scored on validation text. Give the test text as --data.")
+        tested = {}
+    row = tested or _evaluated(trained, data, seq_len, reporter)
+    row |= _main_score(trained, row["terms"])
+    facts = {"tokenizer": trained.tokenizer.fingerprint, "parameters": arrays.count(trained.params)}
+    costs = scores.training_costs(trained.progress.stages.values()) | measured.costs()
+    return scores.headline(row) | row | facts | costs | scores.adjustments(run) | {"unfinished": unfinished}
+
+
+def _evaluated(trained: TrainedModel, data: recipes.Paths, seq_len: int | None, reporter: Reporter) -> Row:
+    result = evaluate(trained, data=data, seq_len=seq_len, reporter=reporter)
+    if data:
+        return scores.of_evaluation(result) | {"held_out": None, "scored_on": "data"}
+    # `evaluate` leaves out the sum that the last objective minimises, which training recorded.
+    recorded = {} if seq_len or trained.progress.val_loss is None else {"loss": trained.progress.val_loss}
+    records = scores.of_records(trained.origin.get("hashes", {}), trained.progress.stage)
+    held_out = records or scores.fingerprint(trained.tokenizer.decode(trained.read_held_out().tokens))
+    return scores.of_evaluation(result, recorded) | {"held_out": held_out, "scored_on": "validation"}
+
+
+def _main_score(trained: TrainedModel, terms: Collection[str]) -> Row:
+    """That of the last stage which has one among `terms`. A chat's replies, say, are not scored on a plain text."""
+    for stage in reversed(trained.settings.stages):
+        reported = trained.progress.stages.get(stage.name, {}).get("scores", ())
+        if (term := ranking.main_term(build_objective(stage).main_score, reported)) in terms:
+            return {"main_score": term, "objective": stage.objective["name"]}
+    return {"main_score": ranking.NEXT_TOKEN, "objective": None}
 
 
 def _text(trained: TrainedModel, data: recipes.Paths, reporter: Reporter) -> np.ndarray:

@@ -31,7 +31,6 @@ class Drawn(NamedTuple):
     """What a figure needs of one run, so that its weights need not be kept."""
 
     row: dict[str, Any]
-    tokenizer: str  # its fingerprint
     window: int
     curves: dict[str, Curve]  # by the kind of loss
     counted: dict[str, float]  # the Kneser-Ney baseline, if that is of the same loss
@@ -95,11 +94,11 @@ def panel(runs: Sequence[Drawn], figure: str, reporter: Reporter) -> Panel:
     if kind == "Training":
         reporter.note("The figure shows training loss. For held-out loss, train with --set evaluation.every_steps=N.")
     # Nats for each token do not compare across tokenizers.
-    in_bits = len({run.tokenizer for run in runs}) > 1 and all(run.row["bits_per_byte"] for run in runs)
+    in_bits = len({run.row["tokenizer"] for run in runs}) > 1 and all(run.row["bytes_per_token"] for run in runs)
 
     def curve(run: Drawn) -> Curve:
         x, y = run.curves[kind]
-        return Curve(x, y * run.row["bits_per_byte"] / run.row["loss"] if in_bits else y)
+        return Curve(x, y / math.log(2) / run.row["bytes_per_token"] if in_bits else y)
 
     curves = {name: list(map(curve, some)) for name, some in groups.by(runs, lambda run: run.row["group"]).items()}
     y_label = f"{kind} loss ({'bits per byte' if in_bits else 'nats per token'})"

@@ -1,19 +1,34 @@
-"""The rows that `sweep` and `compare` return: their statistics, their order, and their form as CSV."""
+"""The rows that `sweep` and `compare` return: their statistics, their tables of groups, and their form as CSV."""
 
 import csv
 import io
-import math
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
-from ssmjax.runs import groups
+from ssmjax.reporting import Reporter
+from ssmjax.runs import groups, ranking
 from ssmjax.runs.logs import finite_or_none
 
 Row = dict[str, Any]
 
-SCORES = ("bits_per_byte", "loss", "parameters", "tokens", "seconds")
+_COSTS = {  # the key, heading and format of each
+    "parameters": ("parameters", ",.0f"),
+    "state_bytes": ("state bytes", ",.0f"),
+    "training_tokens_per_second": ("training tokens/s", ",.0f"),
+    "decoding_tokens_per_second": ("decoding tokens/s", ",.0f"),
+    "seconds": ("seconds", ",.1f"),
+}
+SCORES = ("bits_per_byte", "loss", "tokens", *_COSTS)
 _NUMBER = re.compile(r"-?[0-9.]+(e[-+]?[0-9]+)?")
+
+
+class Table(NamedTuple):
+    """Text to print or to typeset."""
+
+    title: str
+    lines: list[Sequence[str]]  # the first has the headings
+    alignments: str  # "<" or ">" for each column
 
 
 def cost(stages: Mapping[str, Mapping[str, Any]]) -> Row:
@@ -21,15 +36,106 @@ def cost(stages: Mapping[str, Mapping[str, Any]]) -> Row:
     return {key: sum(stage[key] for stage in stages.values()) for key in ("tokens", "seconds")}
 
 
-def add_statistics(rows: Iterable[Row], has_finished: Callable[[Row], bool]) -> None:
+def add_statistics(rows: Iterable[Row], has_finished: Callable[[Row], bool], by: str | None = None) -> list[str]:
+    """Give each row its group's statistics and standing. Returns the keys of `ranking.CAVEATS` that apply."""
+    rows = list(rows)
+    caveats = ranking.rank(rows, by, lambda row: has_finished(row) and "terms" in row)
+    terms = [term for row in rows for term in row.get("terms", ()) if _is_recall(term) or term == by]
+    terms = [term for term in dict.fromkeys(terms) if term not in SCORES]
+    for row in rows:
+        row |= {term: row.get("terms", {}).get(term) for term in terms}
     for members in groups.by(rows, lambda row: row["group"]).values():
-        groups.add_statistics(members, SCORES, has_finished)
+        groups.add_statistics(members, [*SCORES, *terms], has_finished)
+    return caveats
 
 
-def rank(scores: Mapping[str, Any]) -> list[float]:
-    """Sorts the best first, of runs or of groups' means. Bits per byte lead, since they compare across tokenizers."""
-    values = (scores["bits_per_byte"], scores["loss"])
-    return [value if value is not None and math.isfinite(value) else math.inf for value in values]
+def _is_recall(term: str) -> bool:
+    return term == "recall"
+
+
+def explain(caveats: Iterable[str], remedies: Mapping[str, str], reporter: Reporter) -> None:
+    for name in caveats:
+        tell = reporter.note if name == "seeds" else reporter.warn
+        tell(f"{ranking.CAVEATS[name]} {remedies.get(name, '')}".rstrip())
+
+
+def of_groups(rows: Sequence[Row]) -> list[Table]:
+    """A table of scores for each league, best first, and then one of what the groups cost."""
+    members = groups.by(sorted(rows, key=ranking.order), lambda row: row["group"]).values()
+    # A row that has not finished knows less about its group.
+    firsts = [max(some, key=lambda row: row.get("loss") is not None) | {"runs": len(some)} for some in members]
+    leagues = groups.by(firsts, lambda row: row["league"])
+    unranked = leagues.pop(None, [])
+    *earlier, last = [*leagues.values()] or [[]]
+    return [*map(_of_scores, [*earlier, last + unranked]), _of_costs(firsts)]
+
+
+def _of_scores(rows: Sequence[Row]) -> Table:
+    first = rows[0]
+    terms = [key for key in first["mean"] if key not in SCORES and any(row["mean"][key] is not None for row in rows)]
+    has_rivals = first["verdict"] is not None
+    headings = ["group", "seeds", "bits/byte", "loss", *terms]
+    lines: list[Sequence[str]] = [headings + ["difference", f"{ranking.CONFIDENCE:.0%} interval", ""] * has_rivals]
+    for row in rows:
+        seeds = str(row["seeds"]) if row["seeds"] == row["runs"] else f"{row['seeds']} of {row['runs']}"
+        scores = [statistic(row, key, ".4f") for key in ("bits_per_byte", "loss", *terms)]
+        lines.append([row["group"], seeds, *scores] + _standing(row) * has_rivals)
+    return Table(_title(first), lines, "<" + ">" * (len(headings) - 1) + ">><" * has_rivals)
+
+
+def _title(row: Row) -> str:
+    if not (term := row["ranked_by"]):
+        return ""
+    direction = "higher" if ranking.higher_is_better(term) else "lower"
+    name = {ranking.BITS_PER_BYTE: "bits per byte", row["main_score"]: f"loss ({term})", "loss": "loss"}.get(term, term)
+    data = {"test": "the test text", "data": "the given text"}.get(row.get("scored_on", ""), "validation data")
+    return f"Ranked by {name} on {data}; {direction} is better"
+
+
+def _standing(row: Row) -> list[str]:
+    difference = "-" if row["rank"] in (None, 1) else f"{row['difference']:+.4f}"
+    interval = "-" if row["difference_low"] is None else f"{row['difference_low']:+.4f} to {row['difference_high']:+.4f}"
+    return [difference, interval, row["verdict"] or "not ranked"]
+
+
+def _of_costs(rows: Sequence[Row]) -> Table:
+    adjusted = [key for key in ("matched", "tuned") if any(row.get(key) for row in rows)]
+    lines: list[Sequence[str]] = [["group", *(heading for heading, _ in _COSTS.values()), *adjusted]]
+    for row in rows:
+        means = [_number(row["mean"][key], form) for key, (_, form) in _COSTS.items()]
+        lines.append([row["group"], *means, *(_adjustment(row, key) for key in adjusted)])
+    return Table("", lines, "<" + ">" * len(_COSTS) + "<" * len(adjusted))
+
+
+def _adjustment(row: Row, key: str) -> str:
+    text = groups.label(row.get(key) or {}) or "-"
+    return f"{text} (at the edge)" if key == "tuned" and row.get("at_edge") else text
+
+
+def of_probes(rows: Sequence[Row]) -> list[Table]:
+    """A table for each task, of each group's accuracy at each length."""
+    found = []
+    for task, of_task in groups.by(rows, lambda row: row["task"]).items():
+        lengths = sorted({row["length"] for row in of_task})
+        lines: list[Sequence[str]] = [("group", "seeds", "trained at", *(f"at {it:,}" for it in lengths), "chance")]
+        for name, members in groups.by(of_task, lambda row: row["group"]).items():
+            first = members[0]
+            cells = {row["length"]: f"{statistic(row, 'accuracy', '.3f')} {row.get('verdict') or ''}" for row in members}
+            labels = (name, str(first["seeds"]), f"{first['trained_length']:,}")
+            lines.append((*labels, *(cells.get(it, "-").rstrip() for it in lengths), f"{first['chance']:.3f}"))
+        found.append(Table(f"Accuracy on {task} by length", lines, "<" + ">" * (len(lines[0]) - 1)))
+    return found
+
+
+def statistic(row: Mapping[str, Any], key: str, form: str) -> str:
+    """The group's mean, with its spread if it has one."""
+    mean = _number(row["mean"][key], form)
+    spread = row["spread"][key]
+    return mean if spread is None else f"{mean} ± {spread:{form}}"
+
+
+def _number(value: float | None, form: str) -> str:
+    return "-" if value is None else format(value, form)
 
 
 def as_csv(rows: Sequence[Mapping[str, Any]]) -> bytes:
