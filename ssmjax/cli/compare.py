@@ -31,7 +31,9 @@ def compare(
     by: Annotated[
         str | None, Option(metavar="TERM", help="Rank by this term of `eval`, not by the objective's main score.")
     ] = None,
-    latex: Annotated[str | None, Option(metavar="FILE", help="Also write the tables of groups here, for LaTeX.")] = None,
+    latex: Annotated[
+        str | None, Option(metavar="FILE", help="Also write the tables of groups here, for LaTeX.")
+    ] = None,
     device: options.Device = None,
     as_json: options.Json = False,
 ) -> None:

@@ -97,9 +97,10 @@ def _rank(rows: list[Row], by: str | None, reporter: Reporter) -> None:
     caveats = tables.add_statistics(rows, lambda row: not row["unfinished"], by)
     tables.explain(caveats, _REMEDIES, reporter)
     if len({row["decoded_on"] for row in rows}) > 1:
-        reporter.warn(f"These runs' decoding was timed on different devices. Delete their {scores.MEASURED} to redo it.")
-    # A run that has not finished is not ranked, so it may lack the term.
-    rows.sort(key=lambda row: (bool(row["unfinished"]), *ranking.order(row), ranking.cost(row, row["ranked_by"] and by)))
+        reporter.warn(
+            f"These runs' decoding was timed on different devices. Delete their {scores.MEASURED} to redo it."
+        )
+    rows.sort(key=lambda row: (bool(row["unfinished"]), *ranking.order(row), ranking.cost(row, by)))
 
 
 def _expand(sources: Sequence[Source], reporter: Reporter) -> list[Source]:
@@ -165,7 +166,9 @@ def _row(trained: TrainedModel, data: recipes.Paths, seq_len: int | None, report
 
     tested = scores.test_scores(run) if run and is_newest and not data else {}
     if tested and seq_len not in (None, tested["seq_len"]):
-        reporter.warn(f"{trained} keeps no test text, so it is scored on validation text. Give the test text as --data.")
+        reporter.warn(
+            f"{trained} keeps no test text, so it is scored on validation text. Give the test text as --data."
+        )
         tested = {}
     row = tested or _evaluated(trained, data, seq_len, reporter)
     row |= _main_score(trained, row["terms"])

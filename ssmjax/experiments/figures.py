@@ -47,6 +47,7 @@ class Panel:
     levels: dict[str, float] = field(default_factory=dict)  # horizontal lines
     trained: tuple[int, ...] = ()  # lengths. With these, x doubles from tick to tick
     y_limits: tuple[float | None, float | None] = (None, None)
+    x_doubles: bool = False  # as with `trained`, but with no line
 
 
 def check(path: Path) -> None:
@@ -101,7 +102,7 @@ def _draw_panel(axes: Any, panel: Panel, styles: dict[str, dict[str, str]]) -> d
         lines[name] = axes.axhline(level, color="0.35", linestyle="--", linewidth=0.9, zorder=1.5)
     for length in panel.trained:
         lines["trained length"] = axes.axvline(length, color="0.35", linestyle=":", linewidth=0.9, zorder=1.5)
-    if panel.trained:
+    if panel.trained or panel.x_doubles:
         axes.set_xscale("log", base=2)
         axes.xaxis.set_major_formatter(ticker.StrMethodFormatter("{x:,.0f}"))
         axes.xaxis.set_minor_locator(ticker.NullLocator())

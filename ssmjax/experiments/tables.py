@@ -94,7 +94,9 @@ def _title(row: Row) -> str:
 
 def _standing(row: Row) -> list[str]:
     difference = "-" if row["rank"] in (None, 1) else f"{row['difference']:+.4f}"
-    interval = "-" if row["difference_low"] is None else f"{row['difference_low']:+.4f} to {row['difference_high']:+.4f}"
+    interval = (
+        "-" if row["difference_low"] is None else f"{row['difference_low']:+.4f} to {row['difference_high']:+.4f}"
+    )
     return [difference, interval, row["verdict"] or "not ranked"]
 
 
@@ -120,7 +122,9 @@ def of_probes(rows: Sequence[Row]) -> list[Table]:
         lines: list[Sequence[str]] = [("group", "seeds", "trained at", *(f"at {it:,}" for it in lengths), "chance")]
         for name, members in groups.by(of_task, lambda row: row["group"]).items():
             first = members[0]
-            cells = {row["length"]: f"{statistic(row, 'accuracy', '.3f')} {row.get('verdict') or ''}" for row in members}
+            cells = {
+                row["length"]: f"{statistic(row, 'accuracy', '.3f')} {row.get('verdict') or ''}" for row in members
+            }
             labels = (name, str(first["seeds"]), f"{first['trained_length']:,}")
             lines.append((*labels, *(cells.get(it, "-").rstrip() for it in lengths), f"{first['chance']:.3f}"))
         found.append(Table(f"Accuracy on {task} by length", lines, "<" + ">" * (len(lines[0]) - 1)))

@@ -139,8 +139,8 @@ def margin(first: Sequence[float], second: Sequence[float], rivals: int, noise: 
 
 
 def _term(row: Row, by: str | None) -> str:
-    """A table's `loss` is the main score, unless the run has a term of that name."""
-    return row["main_score"] if by is None or (by == "loss" and by not in row["terms"]) else by
+    """A table's `loss` is the main score."""
+    return row["main_score"] if by is None or by == "loss" else by
 
 
 def _scored(rows: list[Row], by: str | None) -> _Group | None:
