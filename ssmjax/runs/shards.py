@@ -1,32 +1,32 @@
 """Saves arrays that several processes share, with no exchange between them but through the run's folder.
 
 Orbax's writer for many processes takes shards only from the devices, whose arrays the next step overwrites, and has
-the processes wait for each other. So each saves its own copies, and the first joins them in the background.
+the processes wait for each other. So each saves its own copies in a temporary file, and the first joins them in the
+background.
 """
 
-import shutil
+import zipfile
+from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
 
 from ssmjax.arrays import Shards
 from ssmjax.files import sync
-from ssmjax.runs.stored_arrays import read_arrays
 from ssmjax.runs.writing_arrays import write_arrays
 
 
 def write(folder: Path, named: dict[str, np.ndarray | Shards], process: int) -> None:
-    """This process's pieces, each under its array's name and the index of its first corner."""
+    """This process's pieces, each as bytes under its array's name and the index of its first corner."""
     pieces = {
-        f"{name}@{'_'.join(str(axis.start or 0) for axis in index)}": piece
+        f"{name}@{'_'.join(str(axis.start or 0) for axis in index)}": np.frombuffer(piece.tobytes(), np.uint8)
         for name, array in named.items()
         if isinstance(array, Shards)
         for index, piece in array.pieces
     }
     if pieces:
-        write_arrays(place := folder.with_name(f"{folder.name}.{process}"), pieces)
-        for path in place.rglob("*"):  # no other host can do this for it
-            sync(path)
+        np.savez(file := folder.with_name(f"{folder.name}.{process}.npz"), **pieces)
+        sync(file)  # no other host can do this for it
 
 
 def join(folder: Path, named: dict[str, np.ndarray | Shards]) -> None:
@@ -34,13 +34,24 @@ def join(folder: Path, named: dict[str, np.ndarray | Shards]) -> None:
     shared = {name: it for name, it in named.items() if isinstance(it, Shards)}
     whole = {name: np.empty(it.shape, it.pieces[0][1].dtype) for name, it in shared.items()}
     sizes: dict[str, dict[str, int]] = {name: {} for name in shared}
-    for place in list(folder.parent.glob(f"{folder.name}.*")):
-        for label, piece in read_arrays(place):
+    for file in list(folder.parent.glob(f"{folder.name}.*.npz")):
+        for label, content in _read(file):
             name, _, corner = label.rpartition("@")
-            spans = zip(map(int, corner.split("_")), piece.shape, strict=False)
-            whole[name][tuple(slice(start, start + size) for start, size in spans)] = piece
-            sizes[name][corner] = piece.size
-        shutil.rmtree(place)
+            example = shared[name].pieces[0][1]
+            spans = zip(map(int, corner.split("_")), example.shape, strict=False)
+            place = tuple(slice(start, start + size) for start, size in spans)
+            whole[name][place] = content.view(example.dtype).reshape(example.shape)
+            sizes[name][corner] = example.size
+        file.unlink()
     if lacking := [name for name, it in shared.items() if sum(sizes[name].values()) != it.size]:
         raise OSError(f"some shards of {lacking[0]} are missing, so the processes may not all see this folder")
     write_arrays(folder, named | whole)
+
+
+def _read(file: Path) -> Iterator[tuple[str, np.ndarray]]:
+    """The archive has a checksum for each piece."""
+    try:
+        with np.load(file) as pieces:
+            yield from pieces.items()
+    except (zipfile.BadZipFile, ValueError, EOFError) as error:
+        raise OSError(f"{file.name} was not read back as it was written ({error})") from error

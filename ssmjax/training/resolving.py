@@ -14,6 +14,7 @@ from ssmjax.data.tokenizers import Tokenizer
 from ssmjax.errors import UserError, blaming
 from ssmjax.hardware.devices import start_devices
 from ssmjax.inference.trained import TrainedModel
+from ssmjax.models.mixers.options import fit_recipe
 from ssmjax.models.registry import build_model
 from ssmjax.reporting import Reporter
 from ssmjax.runs import upgrading
@@ -107,6 +108,7 @@ def resolve(
     elif is_auto:
         values = auto.fitted_recipe(changes, reporter)
     settings = recipes.load_recipe(values, changes, [stages] if isinstance(stages, str) else stages)
+    settings = fit_recipe(settings, values)
     if is_new_model and (not stored or upgrading.fits_context(stored.release)):
         settings = with_trained_context(settings, changes)
     if stored:

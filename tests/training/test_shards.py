@@ -1,7 +1,5 @@
 """Several processes' shards, written here in turn. tests/hardware/test_many_devices.py has real processes."""
 
-import shutil
-
 import ml_dtypes
 import numpy as np
 import orbax.checkpoint as orbax
@@ -43,6 +41,6 @@ def test_joined_shards_are_read_as_whole_arrays_after_a_move(written, read):
 
 
 def test_a_host_that_wrote_somewhere_else_is_not_taken_for_zeros(written):
-    shutil.rmtree(written.with_name("partial.1"))
+    written.with_name("partial.1.npz").unlink()
     with pytest.raises(OSError, match=r"shards of block\.up are missing"):
         shards.join(written, share(0))
