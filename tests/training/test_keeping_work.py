@@ -10,7 +10,7 @@ import pytest
 
 import ssmjax
 from ssmjax import arrays
-from ssmjax.runs import snapshots, writing_arrays
+from ssmjax.runs import snapshots, stored_arrays, writing_arrays
 from ssmjax.settings import recipes
 from tests.support import DATA, SMALL_SSM, assert_same_run, flags, losses, story
 
