@@ -41,6 +41,13 @@ def refusing(x, **options):
     assert not isinstance(x, jax.Array), "gathered"
     return gather(x, **options)
 multihost_utils.process_allgather = refusing
+from ssmjax.runs import shards
+join = shards.join
+def measuring(folder, named):
+    first, second = (folder.with_name(f"{folder.name}.{n}.npz").stat().st_size for n in range(2))
+    assert 0.4 < first / (first + second) < 0.6, "each host writes its half"
+    join(folder, named)
+shards.join = measuring
 main()
 """
 
@@ -182,8 +189,6 @@ def test_each_host_saves_its_own_shards_and_one_device_goes_on_from_them(cli, co
     cli(*command(corpus, tmp_path / "one", 12, **changes))
     for folder in ("weights", "training"):
         ours, theirs = (it / "snapshots/1-pretrain-0000012" / folder for it in (run, tmp_path / "one"))
-        first, second = (sum(it.stat().st_size for it in ours.glob(f"ocdbt.process_{n}/d/*")) for n in range(2))
-        assert 0.4 < first / (first + second) < 0.6
         found, expected = dict(read_arrays(ours)), dict(read_arrays(theirs))
         assert found.keys() == expected.keys()
         for name, values in expected.items():
