@@ -1,22 +1,31 @@
 """`evaluate`: everything that a run's weights can be scored on."""
 
+import dataclasses
 import functools
 import itertools
 import sys
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import jax
 import numpy as np
 
+from ssmjax import arrays
 from ssmjax.api.load import Source, load
 from ssmjax.data import corpus
-from ssmjax.data.counts import HeldOut, Portion
+from ssmjax.data.counts import Counts, HeldOut, Portion
 from ssmjax.data.feeds import windows
+from ssmjax.data.recall import with_recall_slice
+from ssmjax.data.store import Corpus
 from ssmjax.data.tasks import TASKS, read_questions
 from ssmjax.errors import UserError, unknown
+from ssmjax.inference.needles import NEEDLES_A_LENGTH, score_needles
 from ssmjax.inference.tasks import score_questions, summarise
 from ssmjax.inference.trained import TrainedModel
+from ssmjax.models import growing
+from ssmjax.models.kernel_choice import for_stored_run
+from ssmjax.models.registry import build_model, model_settings
 from ssmjax.objectives.contract import Objective
 from ssmjax.objectives.examples import ExampleObjective
 from ssmjax.objectives.registry import OBJECTIVES, build_objective
@@ -30,8 +39,9 @@ _TOKENS_A_BATCH, _LOGITS_A_BATCH = 2048, 2**26
 
 
 @dataclass(frozen=True)
-class _Limit:
+class _Sizes:
     limit: Count | None
+    lengths: tuple[Count, ...]
 
 
 def evaluate(
@@ -40,7 +50,9 @@ def evaluate(
     data: recipes.Paths = (),
     task: str | None = None,
     limit: int | None = None,
+    lengths: Sequence[int] = (),
     seq_len: int | None = None,
+    rare_in: recipes.Paths = (),
     checkpoint: str = "latest",
     precision: str | None = None,
     settings: dict[str, Any] | None = None,
@@ -49,25 +61,43 @@ def evaluate(
     """Score the run's validation split, or all of `data`, which `settings` may say how to read.
 
     Returns `loss` (next token, nats), `bits_per_byte`, `tokens`, `seq_len`, and every term with its baselines.
+    The term `recall_slice` is the loss where a rare bigram repeats: rare in the training text, or in `rare_in`.
+
     With a `task`, such as "lambada", `data` is that benchmark's file. The result is then the `accuracy` on its first
-    `limit` questions, and the task's other scores.
+    `limit` questions, and the task's other scores. The task "needle" hides `limit` facts in the text of `data` for
+    each of `lengths`, in tokens.
+
+    `settings` may also change the model in ways that keep its weights, such as `model.mixer_options.window`.
     """
     reporter = reporter or Reporter()
     if task is not None:
-        _check_task(task, data, seq_len)
+        _check_task(task, data, seq_len, rare_in)
     elif limit is not None:
         raise UserError("--limit counts a benchmark's questions. Give --task too, or leave it out.")
-    most = min(build(_Limit, {"limit": limit}).limit or sys.maxsize, sys.maxsize)
-    trained = load(run, checkpoint=checkpoint, precision=precision, reporter=reporter)
+    sizes = build(_Sizes, {"limit": limit, "lengths": lengths})
+    if (task == "needle") != bool(sizes.lengths):
+        raise UserError("--task needle and --lengths go together, as in --task needle --lengths 500,1000.")
+    changes = recipes.changes(settings, data)
+    recipes.check_groups(changes, "data", "model")
+    of_model = {key: changes.pop(key) for key in list(changes) if key.startswith("model.")}
+    stored = load(run, checkpoint=checkpoint, precision=precision, reporter=reporter)
+    trained = _changed(stored, of_model, reporter) if of_model else stored
+    if task == "needle":
+        prepared = corpus.prepare_to_score(recipes.change_data(trained.settings, changes), reporter, trained.tokenizer)
+        return score_needles(
+            trained, _all_tokens(prepared.corpus), sizes.lengths, sizes.limit or NEEDLES_A_LENGTH, reporter
+        )
     if task is not None:
-        reading = recipes.change_data(Settings({}, ()), recipes.changes(settings, data))
+        reading = recipes.change_data(Settings({}, ()), changes)
+        most = min(sizes.limit or sys.maxsize, sys.maxsize)
         results = score_questions(trained, itertools.islice(read_questions(task, reading, reporter), most), reporter)
         if not results:
             raise UserError(f"That data has no questions. Give --data the file that holds those of {task}.")
         return summarise(task, results)
 
     held_out = trained.read_held_out()
-    reading = recipes.change_data(trained.settings, recipes.changes(settings, data))
+    counts = _count(trained, changes | recipes.changes(None, rare_in), reporter) if rare_in else held_out.counts
+    reading = recipes.change_data(trained.settings, changes)
     if data:
         prepared = corpus.prepare_to_score(reading, reporter, trained.tokenizer)
         own = trained.settings.data
@@ -75,7 +105,7 @@ def evaluate(
         for path in () if is_split else set(reading.paths) & set(own.paths):
             reporter.warn(f"{run} was trained on {path}, so this is not a held-out loss.")
         text, start = prepared.corpus, trained.tokenizer.prompt_start
-        tokens = np.concatenate([text.train, text.validation]) if len(text.validation) else text.train
+        tokens = _all_tokens(text)
         if tuple(tokens[: len(start)]) != tuple(start):  # once, as in lm-evaluation-harness, and not in each window
             tokens = np.concatenate([np.array(start, np.int32), tokens])
         whole = Portion("", 1, len(tokens), text.bytes_from(0 if start else 1))
@@ -87,20 +117,24 @@ def evaluate(
         cause = "That data has fewer than 2 tokens" if data else f"{run} has no validation split that can be read here"
         raise UserError(f"{cause}. Give the text to score with --data.")
 
-    window = trained.window if seq_len is None else build(StageSettings, {"name": "any", "seq_len": seq_len}).seq_len
+    # A changed model is scored in the stored one's windows, so that the two losses compare.
+    window = stored.window if seq_len is None else build(StageSettings, {"name": "any", "seq_len": seq_len}).seq_len
     trained.model.check_window(window)
     shape = (max(1, min(_TOKENS_A_BATCH, _LOGITS_A_BATCH // trained.model.vocabulary_size) // window), window)
     terms: Scores = {}
     params = jax.device_put(trained.params)
 
-    def scores_of(objective: Objective, boundary: int | None, text: HeldOut) -> Scores:
+    def scores_of(objective: Objective, boundary: int | None, slices: bool, text: HeldOut) -> Scores:
         batches = windows(text.tokens, shape, objective.shortest_row, boundary)
+        if slices and counts:
+            marked = (with_recall_slice(it, counts, trained.tokenizer.end_of_text) for it in batches.each)
+            batches = batches._replace(each=marked)
         return score(trained.model, objective, params, batches, text, reporter)
 
     for name, (objective, resets) in _objectives(trained).items():
-        if not (name == "next_token" and name in terms):
+        if counts or not (name == "next_token" and name in terms):
             boundary = trained.tokenizer.end_of_text if resets else None
-            found = score_each_source(held_out, functools.partial(scores_of, objective, boundary))
+            found = score_each_source(held_out, functools.partial(scores_of, objective, boundary, name == "next_token"))
             # A plug-in may mean anything by a name, so it replaces no standard term.
             taken = set() if name in OBJECTIVES else {"next_token", *terms} - {"loss"}
             terms |= {f"{type(objective).__name__}.{term}" if term in taken else term: found[term] for term in found}
@@ -110,6 +144,41 @@ def evaluate(
     bits = held_out.bits_per_byte(loss, trained.tokenizer.byte_lengths())
     targets = sum(max(0, portion.tokens - 1) for portion, _ in held_out.each())
     return {"loss": loss, "bits_per_byte": bits, "tokens": targets, "seq_len": window, "terms": recorded | terms}
+
+
+def _all_tokens(text: Corpus) -> np.ndarray:
+    return np.concatenate([text.train, text.validation]) if len(text.validation) else text.train
+
+
+def _count(trained: TrainedModel, changes: Mapping[str, Any], reporter: Reporter) -> Counts:
+    reading = dataclasses.replace(
+        recipes.change_data(trained.settings, changes), validation_paths=(), validation_fraction=0
+    )
+    return Counts.of(
+        corpus.prepare(reading, None, reporter, trained.tokenizer).corpus.train, trained.tokenizer.vocabulary_size
+    )
+
+
+def _changed(trained: TrainedModel, changes: Mapping[str, Any], reporter: Reporter) -> TrainedModel:
+    """The same weights in a model with other settings."""
+    written_out = dataclasses.replace(trained.settings, model=model_settings(trained.settings, trained.model))
+    settings = recipes.change(written_out, changes)
+    model = build_model(settings, trained.tokenizer.vocabulary_size)
+    found = growing.transfer(trained.params, trained.model, model)
+    if misfits := [*found.missing, *found.dropped]:
+        raise UserError(
+            f"With {' and '.join(changes)} changed, the weight {misfits[0]} no longer fits. "
+            "Leave that out, or train the changed model with --init-from."
+        )
+    model = for_stored_run(model, settings, reporter.note)
+    return TrainedModel(
+        model,
+        arrays.unflatten(found.kept),
+        trained.tokenizer,
+        settings,
+        dataclasses.replace(trained.progress, val_loss=None),
+        read_held_out=trained.read_held_out,
+    )
 
 
 def _on_records(trained: TrainedModel) -> Scores:
@@ -122,9 +191,13 @@ def _on_records(trained: TrainedModel) -> Scores:
     return {name: term for name, term in scores.items() if name != "loss"} or scores
 
 
-def _check_task(task: str, data: recipes.Paths, seq_len: int | None) -> None:
-    if task not in TASKS:
-        raise unknown("task", task, TASKS)
+def _check_task(task: str, data: recipes.Paths, seq_len: int | None, rare_in: recipes.Paths) -> None:
+    if task not in (known := [*TASKS, "needle"]):
+        raise unknown("task", task, known)
+    if rare_in:
+        raise UserError("--rare-in is for the recall slice of a text's loss. Leave it or --task out.")
+    if task == "needle" and not data:
+        raise UserError("Needles are hidden in a text. Give one with --data.")
     if not data:
         raise UserError(f"ssmjax does not download benchmarks. Give the file of {task} with --data.")
     if seq_len is not None:

@@ -9,6 +9,7 @@ from typer import Option
 import ssmjax
 from ssmjax.cli import options, printing
 from ssmjax.cli.progress import reported
+from ssmjax.errors import UserError
 
 commands = typer.Typer()
 
@@ -18,10 +19,24 @@ def evaluate(
     run: options.Run,
     data: options.Data = None,
     task: Annotated[
-        str | None, Option(metavar="NAME", help="The benchmark in --data: lambada, hellaswag, piqa, arc or winogrande.")
+        str | None,
+        Option(
+            metavar="NAME",
+            help="needle, or the benchmark in --data: lambada, hellaswag, piqa, arc or winogrande.",
+        ),
     ] = None,
-    limit: Annotated[int | None, Option(metavar="N", help="Score only the benchmark's first N questions.")] = None,
+    limit: Annotated[
+        int | None,
+        Option(metavar="N", help="Score only the benchmark's first N questions, or N needles of each length."),
+    ] = None,
+    lengths: Annotated[
+        str | None, Option(metavar="A,B", help="For --task needle: the texts' lengths, in tokens.")
+    ] = None,
     seq_len: options.SequenceLength = None,
+    rare_in: Annotated[
+        list[str] | None,
+        Option(metavar="PATH", help="For the recall slice: count bigrams in this text, not the training text."),
+    ] = None,
     checkpoint: options.Checkpoint = "latest",
     precision: options.Precision = None,
     device: options.Device = None,
@@ -37,12 +52,45 @@ def evaluate(
         data=data or (),
         task=task,
         limit=limit,
+        lengths=_lengths(lengths),
         seq_len=seq_len,
+        rare_in=rare_in or (),
         checkpoint=checkpoint,
         precision=precision,
         settings=settings,
     )
-    (printing.print_json if as_json else printing.print_task if task else printing.print_evaluation)(result)
+    if as_json:
+        printing.print_json(result)
+    elif task == "needle":
+        _print_needles(result)
+    elif task:
+        printing.print_task(result)
+    else:
+        printing.print_evaluation(result)
+        _explain_missing_slice(result["terms"])
+
+
+def _lengths(given: str | None) -> list[int]:
+    try:
+        return [] if given is None else [int(it) for it in given.split(",")]
+    except ValueError:
+        raise UserError(f"--lengths is {given!r}. Give whole numbers with commas between, such as 500,1000.") from None
+
+
+def _print_needles(result: dict[str, Any]) -> None:
+    print(f"Found {result['accuracy']:.0%} of {result['questions']:,} needles. Depth 10% is near the text's start.\n")
+    depths = next(iter(result["lengths"].values()))["depths"]
+    rows = [("tokens", "found", *(f"depth {float(it):.0%}" for it in depths))]
+    for length, own in result["lengths"].items():
+        rows.append((f"{int(length):,}", *(f"{it['accuracy']:.0%}" for it in (own, *own["depths"].values()))))
+    printing.print_table(rows, ">" * len(rows[0]))
+
+
+def _explain_missing_slice(terms: dict[str, Any]) -> None:
+    if "next_token" in terms and "recall_share" not in terms:
+        print("\nNo recall slice: this run has no counts of its training text. Give a like text with --rare-in.")
+    elif "recall_share" in terms and "recall_slice" not in terms:
+        print("\nNo recall slice: no rare bigram comes twice in a window. Try more text, or a longer --seq-len.")
 
 
 @commands.command()

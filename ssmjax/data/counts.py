@@ -22,6 +22,15 @@ class Counts:
         pairs = (np.stack(np.unique(head[:-gap] * vocabulary_size + head[gap:], return_counts=True)) for gap in (1, 2))
         return cls(np.bincount(head, minlength=vocabulary_size), *pairs)
 
+    def of_pairs(self, first: np.ndarray, second: np.ndarray, gap: int = 1) -> np.ndarray:
+        """How often each of `second` came `gap` places (1 or 2) after its `first`."""
+        keys, counts = self.adjacent if gap == 1 else self.skipping
+        wanted = first.astype(np.int64) * len(self.singles) + second
+        if not len(keys):
+            return np.zeros_like(wanted)
+        place = np.minimum(np.searchsorted(keys, wanted), len(keys) - 1)
+        return np.where(keys[place] == wanted, counts[place], 0)
+
     def baselines(self, tokens: np.ndarray, offset: int) -> dict[str, float]:
         """Nats for guessing the token `offset` places (-1, 1 or 2) from each of `tokens`."""
         size, gap = len(self.singles), abs(offset)
@@ -30,10 +39,7 @@ class Counts:
         given, target = (first, second) if offset > 0 else (second, first)
         # Both estimates are smoothed, so that something unseen in training costs a finite amount.
         unigram = (self.singles[target] + 1) / (self.singles.sum() + size)
-        keys, counts = np.pad(self.adjacent if gap == 1 else self.skipping, ((0, 0), (0, 1)))
-        wanted = first * size + second
-        place = np.searchsorted(keys[:-1], wanted)
-        bigram = (np.where(keys[place] == wanted, counts[place], 0) + unigram) / (self.singles[given] + 1)
+        bigram = (self.of_pairs(first, second, gap) + unigram) / (self.singles[given] + 1)
         return {
             "uniform": math.log(size),
             "unigram": float(-np.log(unigram).mean()),

@@ -47,23 +47,22 @@ def score_questions(
 def summarise(task: str, results: Sequence[Result]) -> dict[str, Any]:
     summary: dict[str, Any] = {"task": task, "questions": len(results)}
     if task == "lambada":
-        loss, error = _mean([-it.scores[0] for it in results])
+        loss, error = mean_and_error([-it.scores[0] for it in results])
         with np.errstate(over="ignore"):
             perplexity = float(np.exp(loss))
-        summary["accuracy"], summary["accuracy_stderr"] = _mean([it.greedy[0] for it in results])
+        summary["accuracy"], summary["accuracy_stderr"] = mean_and_error([it.greedy[0] for it in results])
         return summary | {"perplexity": perplexity, "perplexity_stderr": error and error * perplexity}
     right = [it.scores.argmax() == it.question.answer for it in results]
-    summary["accuracy"], summary["accuracy_stderr"] = _mean(right)
+    summary["accuracy"], summary["accuracy_stderr"] = mean_and_error(right)
     if task != "winogrande":  # whose choices all end in the same text
         with np.errstate(divide="ignore"):
             chosen = [(it.scores / [len(text) for _, text in it.question.pairs]).argmax() for it in results]
         right = [choice == it.question.answer for choice, it in zip(chosen, results, strict=True)]
-        summary["accuracy_norm"], summary["accuracy_norm_stderr"] = _mean(right)
-    return summary | {"chance": _mean([1 / len(it.scores) for it in results])[0]}
+        summary["accuracy_norm"], summary["accuracy_norm_stderr"] = mean_and_error(right)
+    return summary | {"chance": mean_and_error([1 / len(it.scores) for it in results])[0]}
 
 
-def _mean(values: Sequence[Any]) -> tuple[float, float | None]:
-    """With its standard error."""
+def mean_and_error(values: Sequence[Any]) -> tuple[float, float | None]:
     return float(np.mean(values)), float(np.std(values, ddof=1)) / math.sqrt(len(values)) if len(values) > 1 else None
 
 

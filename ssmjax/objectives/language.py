@@ -23,5 +23,11 @@ class NextToken(Objective):
         whole = context.training and not model.rematerialize
         targets = batch["tokens"][:, 1:]
         losses = cross_entropy_in_chunks(lambda some: model.logits(params, some), features, targets, whole)
-        loss = mean(losses, batch["mask"][:, 1:])
-        return {"loss": loss, "next_token": loss}, state
+        mask = batch["mask"][:, 1:]
+        terms = dict.fromkeys(("loss", "next_token"), mean(losses, mask))
+        if "recalled" in batch:  # only `evaluate` marks these
+            recalled = batch["recalled"][:, 1:]
+            terms["recall_slice"] = mean(losses, mask & recalled)
+            terms["recall_rest"] = mean(losses, mask & ~recalled)
+            terms["recall_share"] = mean(recalled, mask)
+        return terms, state

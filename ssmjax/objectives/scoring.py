@@ -65,7 +65,8 @@ def score_each_source(held_out: HeldOut, scores_of: Callable[[HeldOut], Scores])
 
     mixed = {
         name: {"value": mean(name), "baselines": {it: mean(name, it) for it in term["baselines"]}}
-        for name, term in found[0][1].items()
+        for _, scores in found
+        for name, term in scores.items()
     }
     main = "next_token" if "next_token" in mixed else "loss"
     return mixed | {f"{main}_{it.name}": {"value": scores[main]["value"], "baselines": {}} for it, scores in found}
