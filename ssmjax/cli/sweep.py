@@ -33,12 +33,26 @@ def sweep(
         ),
     ] = None,
     seeds: Annotated[int, Option(metavar="N", help="Seeds for each combination, counted up from --seed.")] = 1,
+    match: Annotated[
+        str | None,
+        Option(
+            metavar="WHAT[:SIZE]",
+            help="Adjust one size until the models agree in parameters, state or seconds.",
+        ),
+    ] = None,
+    tune: Annotated[
+        str | None, Option(metavar="KEY", help="Search each group's best value of this setting, on the first seed.")
+    ] = None,
+    by: Annotated[str | None, Option(metavar="TERM", help="Tune and rank by this term, not the main score.")] = None,
     parallel: Annotated[
         int, Option(metavar="N", help="Trials at once, each with a device or a part of the cores to itself.")
     ] = 1,
     share: Annotated[str, Option(metavar="I/N", help="Run only the Ith of N shares of the trials.")] = "1/1",
     data: options.Data = None,
     val_data: options.ValidationData = None,
+    test_data: Annotated[
+        list[str] | None, Option(metavar="PATH", help="Text for the table, on which no choice is made. Repeatable.")
+    ] = None,
     stage: options.Stages = None,
     init_from: options.InitFrom = None,
     steps: options.Steps = None,
@@ -49,6 +63,10 @@ def sweep(
     tokenizer: options.Tokenizer = None,
     precision: options.Precision = None,
     assignments: options.Assignments = None,
+    set_for: Annotated[
+        list[str] | None,
+        Option(metavar="VALUE:KEY=X", help="A setting for the trials with one varied value: mamba2:model.depth=4."),
+    ] = None,
     stop_after: options.StopAfter = None,
     profile: options.Profile = False,
     device: options.Device = None,
@@ -69,17 +87,33 @@ def sweep(
             out=out,
             vary=read_vary(vary or ()),
             seeds=seeds,
+            match=match,
+            tune=tune,
+            by=by,
             data=data or (),
             val_data=val_data or (),
+            test_data=test_data or (),
             stages=stage or (),
             init_from=init_from,
             settings=settings,
+            settings_for=read_set_for(set_for or ()),
             stop_after=stop_after,
             parallel=parallel,
             share=share,
         )
         printing.print_json(result) if as_json else _print_sweep(result, out)
-    return exit_status(result["stopped_by"]) or int(any(row["error"] for row in result["trials"]))
+    return exit_status(result["stopped_by"]) or int(bool(_failed(result)))
+
+
+def read_set_for(assignments: Sequence[str]) -> dict[str, dict[str, Typed]]:
+    found: dict[str, dict[str, Typed]] = {}
+    for assignment in assignments:
+        target, equals, value = assignment.partition("=")
+        name, _, key = target.rpartition(":")
+        if not (name and equals):
+            raise UserError(f"--set-for {assignment} is incomplete. Write it like mamba2:model.depth=4.")
+        found.setdefault(_unwrap(name.strip()), {})[key.strip()] = Typed(value)
+    return found
 
 
 def read_vary(assignments: Sequence[str]) -> dict[str, list[Typed]]:
@@ -110,15 +144,24 @@ def _unwrap(value: str) -> str:
     return value[1:-1] if value.startswith("[") and value.endswith("]") else value
 
 
+def _failed(result: Mapping[str, Any]) -> list[dict[str, Any]]:
+    """A search expects some of its trials to diverge, so those are no failures."""
+    return [row for row in [*result.get("search", ()), *result["trials"]] if row["state"] == "failed"]
+
+
 def _print_sweep(result: Mapping[str, Any], out: str) -> None:
     trials = result["trials"]
     print_groups(trials)
-    if failed := [row for row in trials if row["error"]]:
+    if complaint := (result.get("match") or {}).get("complaint"):
+        printing.print_text(complaint)
+    if failed := _failed(result):
         print()
         for row in failed:
             printing.print_text(f"Failed: {row['run']}: {row['error']}")
     done = f"{sum(row['state'] == 'finished' for row in trials):,} of {len(trials):,} trials have finished"
     if result["stopped_by"]:
         print(f"\nStopped by {result['stopped_by']} and saved. {done}, and the same command goes on from here.")
+    elif result.get("files"):
+        printing.print_text(f"\n{done}. Tables and figures: {', '.join(result['files'])}")
     else:
         print(f"\n{done}. For a figure: ssmjax compare {shlex.quote(out)} --plot loss.png")

@@ -13,10 +13,10 @@ from ssmjax.data.run_data import RunData
 from ssmjax.data.tokenizers import Tokenizer
 from ssmjax.errors import UserError
 from ssmjax.experiments.grid import Trial
+from ssmjax.experiments.measuring import state_bytes
 from ssmjax.experiments.sizing import Dial
 from ssmjax.experiments.trials import Study
 from ssmjax.hardware.devices import start_devices
-from ssmjax.inference.decoding import state_bytes
 from ssmjax.models.contract import LanguageModel
 from ssmjax.models.mixers.plugged_in import PluggedIn
 from ssmjax.models.registry import build_model
@@ -120,7 +120,7 @@ def _parameters(settings: Settings, tokenizer: Tokenizer) -> float:
 
 
 def _state(settings: Settings, tokenizer: Tokenizer) -> float:
-    return state_bytes(build_model(settings, tokenizer.vocabulary_size))
+    return state_bytes(build_model(settings, tokenizer.vocabulary_size), settings.stages[-1].seq_len)
 
 
 class _Stopwatch:
