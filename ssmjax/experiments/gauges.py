@@ -79,10 +79,13 @@ class Gauge:
     def _amount_at(self, key: str, size: int) -> float | None:
         with suppress(UserError):
             changes = self.change(key, size)
-            model = build_model(recipes.change(self._settings, changes), self._tokenizer.vocabulary_size)
-            if key != "model.width" or _smallest_head(model) >= _smallest_head(self._model):
+            if key != "model.width" or self._smallest_head(changes) >= self._smallest_head({}):
                 return self.amount(changes)
         return None
+
+    def _smallest_head(self, changes: Mapping[str, Any]) -> int:
+        model = build_model(recipes.change(self._settings, changes), self._tokenizer.vocabulary_size)
+        return min([_SMALLEST_HEAD, *(getattr(it, "head_size", _SMALLEST_HEAD) for it in _mixers(model))])
 
 
 @contextmanager
@@ -109,10 +112,6 @@ def gauges_for(study: Study, models: Mapping[str, Trial], kind: str, reporter: R
 
 def _mixers(model: LanguageModel) -> list[Any]:
     return getattr(model, "built_mixers", list)()
-
-
-def _smallest_head(model: LanguageModel) -> int:
-    return min([_SMALLEST_HEAD, *(getattr(it, "head_size", _SMALLEST_HEAD) for it in _mixers(model))])
 
 
 def _parameters(settings: Settings, tokenizer: Tokenizer) -> float:

@@ -75,7 +75,8 @@ class HeldOutScores(Scorer):
         if has_diverged(run):
             raise RunError(f"Its held-out loss is {NOT_FINITE}. Try a lower learning rate.")
         is_final = self.records[trial.name].role == "final"
-        if is_final or self.by:  # training scores fewer terms than `eval` does
+        # Training scores fewer terms than `eval` does.
+        if is_final or ranking.value(scores.stored(run, test=False), self.by) is None:
             measure(run, reporter, validation=not (is_final and self.test_data))
         if is_final and self.test_data:
             self._test(run, reporter)

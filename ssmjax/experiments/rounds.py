@@ -65,7 +65,9 @@ class Rounds:
             ranking.check_term(self.by, [row for row in rows if row["state"] == "finished"])
             for (name, value), row in zip(wanted, rows, strict=True):
                 if row["state"] != "unfinished":
-                    self.searches[name].record(value, self._loss(row))
+                    self.searches[name].record(
+                        value, ranking.cost(row, self.by) if row["state"] == "finished" else None
+                    )
             self.searched += rows
         best = {name: it.best if it.losses else it.first_values[0] for name, it in self.searches.items()}
         if not self.pool.stopped_by:
@@ -122,11 +124,6 @@ class Rounds:
             self.pool.reporter.note(
                 f"{title} {row['state']}" + (f", {text} loss {row['loss']:.4f}" if row["loss"] else "")
             )
-
-    def _loss(self, row: Row) -> float | None:
-        """By the rule that ranks the table, with the lowest as the best."""
-        value = ranking.value(row, self.by) if row["state"] == "finished" else None
-        return -value if value is not None and ranking.higher_is_better(self.by or row["main_score"]) else value
 
     def _conclude(self, best: Mapping[str, float]) -> None:
         """Say what was chosen. What an earlier search chose in its place leaves the table."""

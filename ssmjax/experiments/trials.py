@@ -82,7 +82,6 @@ class Study:
 
         start_devices()
         mistakes: dict[str, str] = {}
-        texts = set()
         blank = [folder for trial in trials if (folder := RunFolder(self.out / trial.name)).is_blank()]
         source = None if self.init_from is None else ssmjax.load(self.init_from, reporter=reporter)
         for group in groups.by(trials, lambda trial: groups.label(trial.settings)).values():
@@ -102,12 +101,9 @@ class Study:
                 mistakes |= {trial.name: cause for trial in group}
                 retire()  # its device may have stalled
                 continue
-            texts.add(hash(experiment.data.tokenizer.decode(experiment.held_out.tokens)))
             for seed, folder in started.items():
                 experiment.settings = dataclasses.replace(experiment.settings, seed=seed)
                 _check_goes_on(folder, experiment)
-        if len(texts) > 1:
-            reporter.warn("These trials hold out different text. For losses that compare exactly, give --val-data.")
         device = jax.local_devices()[0]
         platform = next((it for it in ("cuda", "rocm") if it in device.client.platform_version), device.platform)
         return Findings(mistakes, platform, jax.local_device_count())

@@ -67,6 +67,7 @@ def decide(tmp_path, corpus, recipe, wish, vary, **changes):
     return found, [arrays.count(build_model(it, 256).plan()) for it in settings]
 
 
+@pytest.mark.slow
 def test_a_block_without_an_mlp_sets_the_target_and_a_poor_size_gets_a_better_one(tmp_path, corpus):
     vary = {"model.mixers": ["attention", "mamba2", "deltanet"]}
     found, counts = decide(tmp_path, corpus, "transformer-small", "parameters", vary)
@@ -104,7 +105,8 @@ def in_this_process(monkeypatch):
 def test_a_sweep_matches_tunes_tests_once_and_goes_on(cli, corpus, tmp_path, in_this_process, monkeypatch):
     monkeypatch.setattr(sweep, "_FIGURES", ("tokens",))
     out = tmp_path / "out"
-    command = ["sweep", "ssm-tiny", "--data", corpus, *flags(SMALL_SSM | {"steps": 3}), "--out", out, "--seeds", 2]
+    settings = {key: it for key, it in SMALL_SSM.items() if key != "model.depth"} | {"steps": 3, RATE: 0.48}
+    command = ["sweep", "ssm-tiny", "--data", corpus, *flags(settings), "--out", out, "--seeds", 2]
     command += ["--vary", "model.depth=1,2", "--match", "parameters", "--tune", RATE, "--set-for", "2:batch_size=2"]
     (copied := tmp_path / "copied.txt").write_text(Path(corpus).read_text()[:2000])
     assert "also in the training text" in cli(*command, "--test-data", copied, status=2).err
@@ -113,7 +115,7 @@ def test_a_sweep_matches_tunes_tests_once_and_goes_on(cli, corpus, tmp_path, in_
     result = json.loads(cli(*command, "--test-data", test, "--json").out)
     rows = result["trials"]
     assert [(row["group"], row["seed"]) for row in rows] == [(f"depth={n}", seed) for n in (1, 2) for seed in (0, 1)]
-    assert rows[2]["matched"] and rows[2]["parameters"] == pytest.approx(rows[0]["parameters"], rel=0.03)
+    assert rows[0]["matched"] and rows[2]["parameters"] == pytest.approx(rows[0]["parameters"], rel=0.03)
     assert rows[0]["tokens"] == 2 * rows[2]["tokens"]
     for row in rows:
         losses = {it["tuned"][RATE]: it["loss"] or math.inf for it in result["search"] if it["group"] == row["group"]}
