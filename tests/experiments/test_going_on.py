@@ -107,5 +107,6 @@ def test_sweep_and_compare_show_the_score_that_the_objective_names(out, corpus, 
     settings = QUICK | {"objective": f"{tmp_path}/ranked.py:Ranked"}
     (row,) = ssmjax.sweep("ssm-tiny", data=corpus, settings=settings, out=tmp_path / "ranked")["trials"]
     scores = ssmjax.load(row["run"]).progress.stages["pretrain"]["scores"]
-    assert row["loss"] == scores["size"]["value"] != scores["loss"]["value"]
+    assert row["loss"] == ssmjax.evaluate(row["run"])["terms"]["size"]["value"]
+    assert row["loss"] == pytest.approx(scores["size"]["value"]) != scores["loss"]["value"]
     assert ssmjax.compare([row["run"]])[0]["loss"] == pytest.approx(row["loss"], rel=1e-3)

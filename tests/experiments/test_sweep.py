@@ -108,7 +108,8 @@ def test_a_trial_is_the_run_that_train_gives_and_a_bad_one_ends_nothing(cli, cor
     printed = cli("sweep", "ssm-tiny", *options, "--vary", "model.heads=3,4", "--out", tmp_path, status=1)
     cli("train", "ssm-tiny", *options, "--set", "model.heads=4", "--out", tmp_path / "alone")
     assert_same_run(tmp_path / "model.heads=4,seed=4", tmp_path / "alone")
-    scores, (_, good, bad, _, failure, *_) = ssmjax.evaluate(tmp_path / "alone"), printed.out.splitlines()
+    scores = ssmjax.evaluate(tmp_path / "alone")
+    good, bad, *_, failure = (line for line in printed.out.splitlines() if "heads=" in line)
     assert good.split()[:4] == ["heads=4", "1", f"{scores['bits_per_byte']:.4f}", f"{scores['loss']:.4f}"]
     assert bad.split()[:5] == ["heads=3", "0", "of", "1", "-"] and "heads=3,seed=4: " in failure
 
