@@ -102,8 +102,7 @@ class Continuation:
         self.tokens += len(tokens)
         text = self._held + self._decoder.push(tokens)
         if self.finished:
-            rest = self._decoder.finish()
-            text += rest if self.ended else rest.removesuffix("\ufffd")  # a character that the length cut in two
+            text += self._decoder.finish(is_cut=not self.ended)
         if found := [(text.index(stop) + len(stop), text.index(stop)) for stop in self._stops if stop in text]:
             self.remaining, self.stopped = 0, True
             return text[: min(found)[1]]

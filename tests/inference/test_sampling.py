@@ -139,6 +139,13 @@ def test_only_a_cut_character_is_lost_and_whole_ones_are_shown_at_once(tokenizer
         assert "".join(unfinished.push(token) for token in ids[:length, None]) == expected
 
 
+@pytest.mark.parametrize("ending", [b"\x9b", b"\xff", "\ufffd".encode()])
+def test_the_length_limit_keeps_a_last_byte_that_begins_no_character(ending):
+    for tokenizer, first_byte in ((named_tokenizer("byte"), 0), (sentence_pieces(), 3)):
+        ids = np.array([*b"a", *ending]) + first_byte
+        assert Continuation(tokenizer, ids[:0], Sampling(max_tokens=len(ids))).push(ids) == "a\ufffd"
+
+
 def test_an_invalid_byte_spares_its_neighbours():
     tokenizer = sentence_pieces()
     rain = tokenizer.encode("雨")[1:]

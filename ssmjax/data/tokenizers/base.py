@@ -1,5 +1,6 @@
 """What every tokenizer offers, and how one is stored."""
 
+import codecs
 import dataclasses
 import hashlib
 import json
@@ -135,8 +136,13 @@ class TextStream:
                 return text
         return ""
 
-    def finish(self) -> str:
+    def finish(self, is_cut: bool = False) -> str:
+        """`is_cut` says that more ids would have followed. A character that they would have completed is left out."""
         text = self._text_of(self._held)
+        if is_cut and text.endswith("\ufffd"):
+            decoder = codecs.getincrementaldecoder("utf-8")("replace")
+            decoder.decode(b"".join(map(self._tokenizer.token_bytes, self._held)))
+            text = text[:-1] if decoder.getstate()[0] else text
         self._shown, self._held = [], []
         return text
 
