@@ -30,7 +30,10 @@ def parse_chat(body: dict[str, Any], tokenizer: Tokenizer, context: int | None) 
     rest["prompt"] = _prompt(tokenizer, messages, use, context)
     continues = messages[-1].role == "assistant" or bool(use and use.forced_start)
     request = CompletionRequest.parse(rest, tokenizer, context, is_chat=True, continues=continues)
-    return replace(request, call_readers=[CallReader(use) for _ in request.rows]) if use else request
+    if not use:
+        return request
+    prompt = tokenizer.decode(rest["prompt"])
+    return replace(request, call_readers=[CallReader(use, prompt) for _ in request.rows])
 
 
 def _messages(body: dict[str, Any], use: ToolUse | None) -> list[Message]:
@@ -76,7 +79,7 @@ def with_calls(choice: dict[str, Any], reader: CallReader) -> dict[str, Any]:
     content = reader.push(choice["text"])
     if not choice["finish_reason"]:
         return choice | {"text": content}
-    rest, calls = reader.finish()
+    rest, calls = reader.finish(is_cut=choice["finish_reason"] == "length")
     finish = "tool_calls" if calls and choice["finish_reason"] == "stop" else choice["finish_reason"]
     return choice | {"text": content + rest, "tool_calls": calls, "finish_reason": finish}
 

@@ -42,6 +42,8 @@ def tool_use(body: dict[str, Any], form: ChatFormat) -> ToolUse | None:
             'Leave tools out, or set tool_choice to "none".'
         )
     names = [_function_name(tool, "Each of tools must be") for tool in tools]
+    if marked := [name for name in names if form.as_quoted(name) != name]:  # a forced call puts it into the prompt
+        raise UserError(f"The tool's name {marked[0][:64]!r} holds a marker of this model's chat format. Rename it.")
     if choice not in ("auto", "required"):
         name = _function_name(choice, 'tool_choice must be "none", "auto", "required" or')
         if name not in names:
@@ -69,8 +71,9 @@ def _function_name(entry: Any, demand: str) -> str:
 class CallReader:
     """Splits one reply into content and calls. Text is held from the first sign of a call to the reply's end."""
 
-    def __init__(self, use: ToolUse) -> None:
+    def __init__(self, use: ToolUse, prompt: str = "") -> None:
         self._use = use
+        self._starts_thinking = _ends_within_thought(prompt) and not use.forced_start
         self._sign = use.syntax.first_word
         self._text = use.forced_start
         self._sent = 0  # characters
@@ -86,13 +89,15 @@ class CallReader:
         self._sent += len(content)
         return content
 
-    def finish(self) -> tuple[str, list[dict[str, Any]]]:
+    def finish(self, is_cut: bool = False) -> tuple[str, list[dict[str, Any]]]:
         """The rest of the content, and the calls. One that is malformed or cut short is content."""
         content = ""
         calls: list[ToolCall] = []
         position = self._sent
+        # A model that was tuned without reasoning answers at once, and never closes the thought that its prompt opens.
+        opening = "<think>" if self._starts_thinking and (is_cut or "</think>" in self._text) else ""
         for sign in re.finditer(re.escape(self._sign), self._text):
-            if sign.start() < position or not self._may_call_after(self._text[: sign.start()]):
+            if sign.start() < position or not self._may_call_after(opening + self._text[: sign.start()]):
                 continue
             try:
                 found, end = self._use.syntax.read(self._text, sign.start(), self._use.names)
@@ -108,9 +113,12 @@ class CallReader:
 
     def _may_call_after(self, before: str) -> bool:
         """A call within a thought is only being considered, and unmarked JSON within prose is an example."""
-        is_thinking = before.rfind("<think>") > before.rfind("</think>")
         is_marked = bool(self._use.syntax.opening.strip())
-        return not is_thinking and (is_marked or not before.rpartition("</think>")[2].strip())
+        return not _ends_within_thought(before) and (is_marked or not before.rpartition("</think>")[2].strip())
+
+
+def _ends_within_thought(text: str) -> bool:
+    return text.rfind("<think>") > text.rfind("</think>")
 
 
 def _in_openai_form(call: ToolCall) -> dict[str, Any]:

@@ -11,7 +11,7 @@ from ssmjax.data.tokenizers import named_tokenizer
 from ssmjax.data.tokenizers.extending import with_tokens
 from ssmjax.data.tokenizers.template import ChatTemplate
 from ssmjax.formats.conversations import Message, ToolCall
-from ssmjax.serving.chat_completions import parse_chat
+from ssmjax.serving.chat_completions import parse_chat, with_calls
 from ssmjax.serving.tool_calls import CallReader, tool_use
 
 TOOLS = [{"type": "function", "function": {"name": name}} for name in ("add", "add_all")]
@@ -101,6 +101,24 @@ def test_what_is_no_whole_call_stays_content(hermes, text):
     assert read(hermes, text) == (text, [])
 
 
+@pytest.mark.parametrize(
+    ("text", "finish", "calls"),
+    [
+        (f"Perhaps {ONE}</think>No.", "stop", 0),
+        (f"Perhaps {ONE}", "length", 0),
+        (f"Perhaps {ONE}</think>{ONE}", "stop", 1),
+        (ONE, "stop", 1),
+    ],
+    ids=["considered", "cut while thinking", "considered and made", "no thought at all"],
+)
+def test_a_call_within_a_thought_that_the_prompt_opened_is_content(text, finish, calls):
+    tokenizer = tokenizer_for(STYLES["hermes"])
+    tokenizer.chat_template = ChatTemplate(tokenizer.chat_template.text + "{{ '<think>' if add_generation_prompt }}")
+    (reader,) = parse_chat({"messages": [QUESTION], "tools": TOOLS}, tokenizer, None).call_readers
+    choice = with_calls({"text": text, "finish_reason": finish}, reader)
+    assert (choice["text"], len(choice["tool_calls"])) == (text.removesuffix(ONE * calls), calls)
+
+
 def test_a_model_need_not_copy_the_template_exactly(hermes):
     call = ("add", {"a": 1})
     assert read(hermes, '<tool_call>{ "arguments":{"a":1},"name":"add" }</tool_call>\n') == ("", [call])
@@ -134,6 +152,7 @@ def test_a_demanded_call_is_begun_in_the_prompt(hermes):
         ({"tools": None, "tool_choice": "required"}, "has no tools"),
         ({"tool_choice": "always"}, "tool_choice must be"),
         ({"tool_choice": {"function": {"name": "remove"}}}, "not among the tools"),
+        ({"tools": [{"name": "a<|endoftext|>"}], "tool_choice": "required"}, "holds a marker"),
         ({"tools": [{"type": "web_search"}]}, "Each of tools must be"),
         ({"functions": [{"name": "add"}]}, "Send them as tools"),
         ({"tools": [{"name": "add", "description": "a" * 300_000}]}, "characters in a conversation"),
