@@ -8,6 +8,7 @@ from pathlib import Path
 
 from ssmjax.api.load import Source, load
 from ssmjax.convert import exported, gguf, hf, nx
+from ssmjax.convert.folders import source_files
 from ssmjax.convert.privacy import restrict
 from ssmjax.errors import UserError, unknown
 from ssmjax.files import is_empty, local_path
@@ -34,7 +35,7 @@ def export(
     trained = load(run, checkpoint=checkpoint, reporter=reporter)
     trained.check_class()
     # Listed now, since the private folder below may be made inside the run.
-    sources = list(trained.path.iterdir()) if trained.path else []
+    sources = source_files(trained.path) if trained.path else []
     path.absolute().parent.mkdir(parents=True, exist_ok=True)
     # Written beside its place first, so that a refusal or a full disk leaves nothing that looks whole.
     with tempfile.TemporaryDirectory(dir=path.absolute().parent) as partial:

@@ -30,6 +30,13 @@ def open_export(folder: Path, reporter: Reporter) -> TrainedModel:
     return exported.read(folder / WEIGHTS, folder / exported.SIDECAR)
 
 
+def source_files(folder: Path) -> list[Path]:
+    """What a run or an export is read from. An adapter's base may lie elsewhere. One on the hub is public."""
+    is_adapter = is_export(RunFolder(folder)) and (folder / hf.ADAPTER_CONFIG).is_file()
+    bases = hf.locate(folder, with_tokenizer=False)[1:] if is_adapter else []
+    return [*folder.iterdir(), *(base.folder for base in bases if base.is_local)]
+
+
 def origin(folder: RunFolder) -> dict[str, Any]:
     """How a run or an export came about: its `recipe` and, where known, its hashes, parents and versions."""
     if not is_export(folder):

@@ -11,6 +11,7 @@ import pytest
 
 import ssmjax
 from tests.convert.support import SMALL_LLAMA, export, make_run
+from tests.convert.test_side_files import write_adapter
 from tests.web.runs import lines, write_run
 
 
@@ -48,6 +49,17 @@ def test_a_copy_has_the_readers_of_its_source(public, name, mode, expected):
     for imported in imports:
         assert stat.S_IMODE(imported.stat().st_mode) == max(expected)
         assert not any(it & ~max(expected) for it in modes(imported))
+
+
+def test_an_export_of_an_adapter_has_no_readers_that_its_base_lacks(public):
+    base = export(make_run(public / "run", SMALL_LLAMA), "hf")
+    write_adapter(public / "adapter", base_model_name_or_path=str(base))
+    for file in [*base.iterdir(), *(public / "adapter").iterdir()]:
+        file.chmod(0o644)
+    base.chmod(0o755)
+    assert modes(export(public / "adapter")) == {0o755, 0o644}
+    (base / "model.safetensors").chmod(0o600)
+    assert modes(export(public / "adapter", "hf")) == {0o700, 0o600}
 
 
 def test_weights_that_were_changed_in_memory_are_their_owners_alone(public):

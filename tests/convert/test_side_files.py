@@ -171,6 +171,17 @@ def test_an_adapter_is_merged_into_its_base(model, folder):
         np.testing.assert_allclose(found[name], tensor, atol=1e-5)
 
 
+def test_what_an_adapter_brings_of_a_tokenizer_is_not_passed_over(model):
+    write_files(model, {"tokenizer_config.json": {"eos_token": "</s>", "chat_template": "the base's"}})
+    write_adapter(adapter := Path("alone"))
+    write_files(adapter, {"chat_template.jinja": "its own"})
+    template = ssmjax.load(adapter).tokenizer.chat_template
+    assert (template.text, template.tokens["eos_token"]) == ("its own", "</s>")
+    write_files(adapter, {"tokenizer.model": ""})
+    with pytest.raises(ssmjax.UserError, match=r"alone has its tokenizer only as tokenizer\.model"):
+        ssmjax.load(adapter)
+
+
 @pytest.mark.parametrize(
     ("change", "message"),
     [

@@ -48,11 +48,13 @@ def read(sources: Sequence[Source], tokenizer: Tokenizer | None, reporter: Repor
     if top.adapter:
         reporter.note(f"The adapter in {top.given} is merged into the weights.")
 
-    owner = next((it for it in sources if vocabulary.has_tokenizer(it.folder)), base)
+    owner = next((it for it in sources if vocabulary.has_tokenizer(it.folder) or _unreadable(it)), base)
     files = TokenizerFiles.read(owner.folder, family)
+    top_files = files if top is owner else TokenizerFiles.read(top.folder, family)
+    template = top_files.template() or files.template()
     tokenizer = tokenizer or _read_tokenizer(owner, files, model.vocabulary_size, reporter)
     configs = [Config.read(base.folder / CONFIG), Config.read(sampled_by / GENERATION_CONFIG)]
-    special_tokens.adopt(tokenizer, files, configs, family, reporter)
+    special_tokens.adopt(tokenizer, files, template, configs, family, reporter)
     tokenizer.generation = sampling
 
     if (size := state_bytes(model)) > 2 * 10**9:
@@ -77,9 +79,13 @@ def _read_tokenizer(source: Source, files: TokenizerFiles, rows: int, reporter: 
     tokenizer = vocabulary.find_tokenizer(source.folder, source.name)
     if isinstance(tokenizer, SubwordTokenizer) and not tokenizer.is_stored:
         return files.completed(tokenizer, rows, reporter)
-    if not tokenizer and (unreadable := [name for name in UNREADABLE if (source.folder / name).is_file()]):
+    if not tokenizer and (unreadable := _unreadable(source)):
         raise UserError(
             f"{source.given} has its tokenizer only as {unreadable[0]}, which ssmjax cannot read. Give --tokenizer the "
             f"tokenizer.json that AutoTokenizer's save_pretrained writes for it, or ids:{rows} to do without text."
         )
     return tokenizer or vocabulary.ids_only(rows, source.given, reporter)
+
+
+def _unreadable(source: Source) -> list[str]:
+    return [name for name in UNREADABLE if (source.folder / name).is_file()]

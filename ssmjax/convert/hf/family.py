@@ -36,9 +36,7 @@ class Family:
     choices: Mapping[str, tuple[str, Mapping[str, tuple[str, ...]]]] = field(default_factory=dict)
     imported_with: Mapping[str, Any] = field(default_factory=dict)  # our settings that no key states
     exported_with: Mapping[str, Any] = field(default_factory=dict)  # our settings that it cannot vary
-    defaults: Mapping[str, Any] = field(
-        default_factory=dict
-    )  # for keys that are absent, where null means another thing
+    defaults: Mapping[str, Any] = field(default_factory=dict)  # for absent keys, where null means another thing
     required: Mapping[str, tuple[Any, ...]]  # the only values that we have for these keys
     harmless: Collection[str] = ()  # keys that change no logits
 

@@ -25,7 +25,12 @@ def stated(tokenizer: Tokenizer) -> dict[str, Any]:
 
 
 def adopt(
-    tokenizer: Tokenizer, files: TokenizerFiles, configs: Sequence[Config], family: Family, reporter: Reporter
+    tokenizer: Tokenizer,
+    files: TokenizerFiles,
+    template: str | None,
+    configs: Sequence[Config],
+    family: Family,
+    reporter: Reporter,
 ) -> None:
     """Give the tokenizer those of its model. `configs` may state an eos_token_id. Bytes and characters have none."""
     # A GPT-2's bare ids stay plain, so that they still match the token stores that were prepared for it.
@@ -50,8 +55,8 @@ def adopt(
                 f"transformers puts {tokenizer.decode(after)} after every text of this model. Here an end token "
                 "follows each document in training, but no prompt, since a prompt is to be continued."
             )
-    if text := files.template():
-        tokenizer.chat_template = ChatTemplate(text, named)
+    if template:
+        tokenizer.chat_template = ChatTemplate(template, named)
 
 
 def _is_unmeant(config: Config, tokenizer: SubwordTokenizer, family: Family) -> bool:
