@@ -26,9 +26,7 @@ _OUR_TEMPLATE = (
     "{% if add_generation_prompt %}{{ '<|assistant|>' }}{% endif %}"
 )
 # It writes a conversation with no tools or reasoning just as the plain one does. Calls have Hermes's form.
-_OUR_FULL_TEMPLATE = (
-    r"{% for tool in tools or [] %}{{ '<tool>' + (tool | tojson) + '</tool>\n' }}{% endfor %}"
-) + _OUR_TEMPLATE.replace(
+_OUR_FULL_TEMPLATE = _OUR_TEMPLATE.replace(
     "{{ '<|assistant|>' + message.content + eos_token }}",
     "{{ '<|assistant|>' }}"
     "{% if message.reasoning_content %}{{ '<think>' + message.reasoning_content + '</think>' }}{% endif %}"
@@ -38,6 +36,7 @@ _OUR_FULL_TEMPLATE = (
     r"""{{ ', "arguments": ' + (call.function.arguments | tojson) + '}\n</tool_call>' }}"""
     "{% endfor %}{{ eos_token }}",
 )
+_TOOL_LINES = r"{% for tool in tools or [] %}{{ '<tool>' + (tool | tojson) + '</tool>\n' }}{% endfor %}"
 
 
 class TooLong(UserError):
@@ -89,14 +88,17 @@ def prompt_ids(
 def taught_by(record: dict[str, Any], tokenizer: Tokenizer, most: int = sys.maxsize) -> list[Passage]:
     """Empty if the record has no reply to learn, or the template refuses it. See `passages` for `most`.
 
-    A tokenizer with our plain template gets the full one when a record first needs it. Until then a model is not
-    shown the tools that clients attach, which it never learned to read.
+    A tokenizer with our template gains each further part of it when a record first needs that part. So a model is
+    not shown the tools that clients attach unless it has learned to read them.
     """
     messages, tools = known_conversation(record), offered_tools(record)
     template = chat_format(tokenizer).template
-    if template.text.endswith(_OUR_TEMPLATE) and (tools or any(it.tool_calls or it.reasoning for it in messages)):
-        full = template.text.removesuffix(_OUR_TEMPLATE) + _OUR_FULL_TEMPLATE
-        tokenizer.chat_template = ChatTemplate(full, template.tokens)
+    text = template.text
+    if tools or any(it.tool_calls or it.reasoning for it in messages):
+        text = text.replace(_OUR_TEMPLATE, _OUR_FULL_TEMPLATE)
+    if tools and _TOOL_LINES not in text:
+        text = text.replace(_OUR_FULL_TEMPLATE, _TOOL_LINES + _OUR_FULL_TEMPLATE)
+    tokenizer.chat_template = ChatTemplate(text, template.tokens)
     try:
         return passages(chat_format(tokenizer), messages, tools, most)
     except Unfit:

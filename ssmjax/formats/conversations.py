@@ -52,8 +52,8 @@ def conversation(record: dict[str, Any]) -> list[Message] | None:
     for layout in (_listed_turns, _instruction, _prompt_and_completion):
         if (messages := layout(fields)) is not None:
             system = as_text(_first(fields, "system", "system_prompt"))
-            opening = [Message("system", system)] if system else []
-            return messages if messages[:1] == opening else opening + messages
+            is_said = [(first.role, first.content) for first in messages[:1]] == [("system", system)]
+            return [Message("system", system), *messages] if system and not is_said else messages
     return None
 
 
@@ -74,7 +74,10 @@ def known_conversation(record: dict[str, Any]) -> list[Message]:
 
 def offered_tools(record: dict[str, Any]) -> list[dict[str, Any]] | None:
     """The record's `tools`, each in OpenAI's form. They may be given as JSON text, or as bare functions."""
-    tools = as_written(_first(_fields(record), "tools", "functions") or [])
+    tools = _first(_fields(record), "tools", "functions")
+    if isinstance(tools, str):
+        tools = None if tools.strip() == "null" else as_written(tools.strip())
+    tools = tools or []
     tools = [as_written(tool) for tool in (tools if isinstance(tools, list) else [tools])]
     if not all(isinstance(tool, dict) for tool in tools):
         raise UserError('tools must be a list such as [{"type": "function", "function": {"name": "..."}}].')

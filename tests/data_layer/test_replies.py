@@ -9,6 +9,7 @@ import pytest
 
 from ssmjax import UserError
 from ssmjax.data.chat import prompt_ids, read_messages, taught_by, with_chat_format
+from ssmjax.data.chat_format import chat_format
 from ssmjax.data.tokenizers import load_tokenizer, named_tokenizer
 from ssmjax.formats.sources import Source
 from ssmjax.formats.streams import Listener
@@ -186,6 +187,15 @@ def test_reasoning_is_learned_as_the_prompt_calls_for_it(template, turn, reply):
             {"instruction": "Go", "input": "", "output": "Yes.", "history": [["a", "b"]]},
             [user("a"), assistant("b"), user(), assistant()],
         ),
+        (
+            {
+                "system_prompt": "Hi",
+                "messages": [{"role": "system", "content": "Hi", "weight": 0}, user(), assistant()],
+            },
+            [{"role": "system", "content": "Hi"}, user(), assistant()],
+        ),
+        ({"tools": "null", "messages": [user(), assistant()]}, [user(), assistant()]),
+        ({"tools": "\n[]", "messages": [user(), assistant()]}, [user(), assistant()]),
         ({"messages": None, "instruction": "Go", "output": None, "response": "Yes."}, [user(), assistant()]),
     ],
 )
@@ -228,6 +238,14 @@ def test_no_part_of_a_record_can_write_a_marker(template, are_special):
     first_added = tokenizer.encode_each(["<s>"], reads_specials=True)[0][0]
     assert ids[ids >= first_added].tolist() == plain[plain >= first_added].tolist()
     assert tokenizer.decode(ids) == tokenizer.decode(plain).replace("TEXT", text).replace("REPLY", turn)
+
+
+def test_reasoning_alone_does_not_make_our_format_show_tools():
+    tokenizer = with_chat_format(named_tokenizer("byte"))
+    assert taught_by({"messages": [user(), assistant(reasoning_content="Hm.")]}, tokenizer)
+    assert chat_format(tokenizer).takes_reasoning and not chat_format(tokenizer).shows_tools
+    assert taught_by({"messages": [user(), assistant()], "tools": [{"name": "add"}]}, tokenizer)
+    assert chat_format(tokenizer).takes_reasoning and chat_format(tokenizer).shows_tools
 
 
 def test_our_format_gains_tools_only_when_the_data_has_them():
