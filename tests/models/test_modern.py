@@ -52,7 +52,9 @@ def reference(model, params, tokens):
         query, key, value = np.split(heads, [model.heads, model.heads + shared], axis=1)
         query, key, found = rotated(query), rotated(key), np.zeros_like(query)
         for time, head in np.ndindex(len(x), model.heads):
-            seen = slice(max(0, time + 1 - options.get("window", len(x))), time + 1), head * shared // model.heads
+            past = np.arange(time + 1)
+            is_seen = (past > time - options.get("window", len(x))) | (past < options.get("sinks", 0))
+            seen = past[is_seen], head * shared // model.heads
             shares = np.exp(key[seen] @ query[time, head] / size**0.5)
             found[time, head] = shares @ value[seen] / shares.sum()
         x = x + found.reshape(len(x), -1) @ block["attention_output"]
@@ -69,6 +71,7 @@ def reference(model, params, tokens):
         (small(depth=2), 20, 1e-5),
         (small(LLAMA_3 | {"attention_head_size": 12}, tied=False, without_mlp=("attention",)), 301, 1e-5),
         (small({"window": 7}, precision="bf16"), 20, 3e-2),
+        (small({"window": 5, "sinks": 3}), 20, 1e-5),
     ],
 )
 def test_logits_match_a_float64_reference(model, length, tolerance):
@@ -78,7 +81,7 @@ def test_logits_match_a_float64_reference(model, length, tolerance):
 
 
 @pytest.mark.numerical
-@pytest.mark.parametrize("options", [{}, {"window": 5}, {"window": 270}])
+@pytest.mark.parametrize("options", [{}, {"window": 5}, {"window": 270}, {"window": 5, "sinks": 4}])
 @pytest.mark.slow
 def test_a_long_text_read_in_padded_pieces_with_resets_and_then_by_tokens_matches_the_reference(options):
     model = small(options, context=1000)
@@ -99,7 +102,9 @@ def test_a_long_text_read_in_padded_pieces_with_resets_and_then_by_tokens_matche
 
 
 @pytest.mark.numerical
-@pytest.mark.parametrize("options", [{}, {"window": 30}])
+@pytest.mark.parametrize(
+    "options", [{}, {"window": 30}, pytest.param({"window": 30, "sinks": 4}, marks=pytest.mark.slow)]
+)
 def test_the_branches_of_a_long_row_match_their_texts_read_alone(options):
     model = small(options)
     params, tokens = random_params(model), random_tokens(1, 330)
@@ -108,6 +113,18 @@ def test_the_branches_of_a_long_row_match_their_texts_read_alone(options):
     found = model.logits(params, jax.jit(model.forked_features)(params, tokens, resets, forks))
     for text in (np.r_[:150], np.r_[:140, 150:270], np.r_[:140, 270:290], np.r_[290:330]):
         np.testing.assert_allclose(found[0, text], reference(model, params, tokens[0, text]), atol=1e-5)
+
+
+@pytest.mark.numerical
+@pytest.mark.slow
+def test_the_kernel_keeps_the_sinks_of_a_text_that_is_read_in_pieces():
+    model = small({"window": 5, "sinks": 3}, fused_attention=("kernel",))
+    params, call, tokens = random_params(model), jax.jit(model.__call__), random_tokens(1, 24)
+    first, state = call(params, tokens[:, :12], model.initial_state(1), lengths=np.array([2]))
+    second, state = call(params, tokens[:, 2:14], state, lengths=np.array([10]))
+    third, _ = call(params, tokens[:, 12:], state, lengths=np.array([12]))
+    found = np.concatenate([first[0, :2], second[0, :10], third[0]])
+    np.testing.assert_allclose(found, reference(model, params, tokens[0]), atol=1e-5)
 
 
 @pytest.mark.numerical

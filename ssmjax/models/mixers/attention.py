@@ -11,7 +11,7 @@ from ssmjax import Segments, UserError
 from ssmjax.mixers import Count, Mixer, Natural, Positive, Span, State, Stream, attend
 
 Heads = Float[Array, "batch heads time size"]
-Cache = Sequence[Heads]  # keys and values. It is a ring: a token's slot is its position modulo the number of slots
+Cache = Sequence[Heads]  # keys and values: a slot for each sink, and then a ring of slots for the later tokens
 
 _LONGEST_WINDOW = 2**30  # positions are int32
 
@@ -20,6 +20,7 @@ class Attention(Mixer):
     key_value_heads: Natural = 0  # 0: as many as the model's heads
     attention_head_size: Natural = 0  # 0: the width divided by the heads
     window: Natural = 0  # 0: none. Otherwise a token sees itself and the window - 1 before it
+    sinks: Natural = 0  # the first tokens of a text, which are seen even when they have left the window
     # RoPE is on wherever the model has no learned positions. The last four settings are Llama 3's scaling.
     rope_base: Positive = 10000.0
     rope_factor: Positive = 1.0
@@ -44,8 +45,11 @@ class Attention(Mixer):
                 f"RoPE turns pairs of channels, but a head has {size}. "
                 "Change model.heads, or give an even model.mixer_options.attention_head_size."
             )
-        if self.window > _LONGEST_WINDOW:
-            raise UserError(f"model.mixer_options.window is {self.window:,}. Give at most {_LONGEST_WINDOW:,}, or 0.")
+        for name in ("window", "sinks"):
+            if (tokens := getattr(self, name)) > _LONGEST_WINDOW:
+                raise UserError(f"model.mixer_options.{name} is {tokens:,}. Give at most {_LONGEST_WINDOW:,}, or 0.")
+        if self.sinks and not self.window:
+            raise UserError("Sinks are kept beside a window. Give model.mixer_options.window too, or leave sinks out.")
         if self.rope_low_frequency_factor >= self.rope_high_frequency_factor:
             raise UserError("model.mixer_options.rope_low_frequency_factor must be below rope_high_frequency_factor.")
         super().__post_init__()
@@ -68,7 +72,7 @@ class Attention(Mixer):
         host, (heads, size) = self.host, self.cached_heads
         slots = self.window or host.context
         slots = min(slots, host.context) if host.learned_positions else slots
-        empty = np.broadcast_to(np.float32(0), (batch_size, heads, slots, size))
+        empty = np.broadcast_to(np.float32(0), (batch_size, heads, self.sinks + slots, size))
         return {"cache": (empty, empty)}
 
     def context_limit(self) -> int | None:
@@ -82,7 +86,7 @@ class Attention(Mixer):
         query, key, value = (it.reshape(*x.shape[:2], -1, size).swapaxes(1, 2) for it in parts)
         if not host.learned_positions:
             query, key = (_rotate(it, positions, self.frequencies()) for it in (query, key))
-        (key, value), spans, cache = _look_back((key, value), state["cache"], segments, bool(self.window))
+        (key, value), spans, cache = _look_back((key, value), state["cache"], segments, bool(self.window), self.sinks)
         causal = segments.earlier is None and not self.window
         found = attend(query, key, value, spans, causal=causal, complete=causal and segments.resets is None)
         found = found.swapaxes(1, 2).reshape(*x.shape[:2], -1)
@@ -102,34 +106,62 @@ def _rotate(x: Heads, positions: Array, frequencies: np.ndarray) -> Heads:
     return jnp.concatenate([first * cos - second * sin, second * cos + first * sin], axis=-1).astype(x.dtype)
 
 
-def _look_back(new: Cache, cache: Cache, segments: Segments, slides: bool) -> tuple[Cache, list[Span], Cache]:
+def _look_back(
+    new: Cache, cache: Cache, segments: Segments, slides: bool, sinks: int
+) -> tuple[Cache, list[Span], Cache]:
     """The keys and values to attend to, the spans of them that each token sees, and the cache with `new` in it."""
-    slots, time = cache[0].shape[2], jnp.broadcast_to(jnp.arange(segments.shape[1]), segments.shape)
+    slots, origins = cache[0].shape[2], segments.origins
+    ring = slots - sinks
+    # What each token sees, as positions in its own text. Padding counts on, so that its keys lie near its neighbours'.
+    positions = jnp.arange(segments.shape[1]) - origins if segments.forest is None else segments.positions
+    seen = [Span(jnp.maximum(sinks, positions + 1 - ring), positions)]
+    first_tokens = Span(0 * positions, jnp.minimum(sinks - 1, positions))
+    seen += [first_tokens] if sinks else []
     if segments.forest is not None:
         root, trunk_end, start = segments.forest.landmarks
-        own = Span(jnp.maximum(start, time + 1 - slots), time)
-        room = slots - (time + 1 - own.first)  # what a branch leaves of the window, for its trunk
-        trunk = Span(jnp.maximum(root, trunk_end + 1 - room), jnp.where(start > root, trunk_end, -1))
-        return new, [trunk, own], cache
-    onward = _remember(new, cache, segments, slides)
-    first = jnp.maximum(segments.origins, time + 1 - slots)
+        trunk = jnp.where(start > root, trunk_end + 1 - root, 0)  # how many of a branch's positions lie there
+        return new, [part for span in seen for part in _split(span, trunk, root, start)], cache
+    onward = _remember(new, cache, segments, slides, sinks)
     if segments.earlier is None:
-        return new, [Span(first, time)], onward
+        return new, [_moved(span, origins) for span in seen], onward
     # Decoding must not copy the cache. It serves as it is if no new token has overwritten what another one sees.
     if segments.shape[1] == 1 or (segments.resets is None and not slides):
-        return onward, [Span(0 * time, jnp.minimum(segments.positions, slots - 1))], onward
-    oldest_first = ((segments.earlier[:, None] + jnp.arange(slots)) % slots)[:, None, :, None]
-    before = (jnp.take_along_axis(it, oldest_first, axis=2, mode="promise_in_bounds") for it in cache)
+        return onward, [Span(0 * positions, jnp.minimum(segments.positions, slots - 1))], onward
+    each = jnp.arange(slots)
+    in_order = jnp.where(each < sinks, each, _slot(segments.earlier[:, None] - slots + each, sinks, ring))
+    before = (jnp.take_along_axis(it, in_order[:, None, :, None], axis=2, mode="promise_in_bounds") for it in cache)
     both = [jnp.concatenate(pair, axis=2) for pair in zip(before, new, strict=True)]
-    return both, [Span(slots + first, slots + time)], onward
+    spans = [_moved(seen[0], slots + origins)]
+    if sinks:  # those of earlier calls are in their own slots, and the others among the new keys
+        spans += _split(first_tokens, jnp.maximum(-origins, 0), 0, slots + jnp.maximum(origins, 0))
+    return both, spans, onward
 
 
-def _remember(new: Cache, cache: Cache, segments: Segments, slides: bool) -> Cache:
+def _moved(span: Span, by: Array) -> Span:
+    return Span(span.first + by, span.last + by)
+
+
+def _split(span: Span, count: Array, early: Array | int, late: Array) -> list[Span]:
+    """The keys of a span of positions, if the first `count` positions lie from `early` on, and the rest from `late`."""
+    return [
+        Span(early + span.first, early + jnp.minimum(span.last, count - 1)),
+        Span(late + jnp.maximum(span.first - count, 0), late + span.last - count),
+    ]
+
+
+def _slot(positions: Array, sinks: int, ring: int) -> Array:
+    """Where tokens that are not sinks are kept."""
+    return sinks + (positions - sinks) % ring
+
+
+def _remember(new: Cache, cache: Cache, segments: Segments, slides: bool, sinks: int) -> Cache:
     """The cache with as much of each row's last text as it has room for: the end if it `slides`, or else the start."""
     (batch, heads, slots, _), origins, positions = cache[0].shape, segments.origins, segments.positions
-    fits = positions >= segments.total[:, None] - slots if slides else positions < slots
-    stays = segments.real & (origins == origins[:, -1:]) & fits
+    ring, is_sink = slots - sinks, positions < sinks
+    fits = positions >= segments.total[:, None] - ring if slides else positions < slots
+    stays = segments.real & (origins == origins[:, -1:]) & (fits | is_sink)
+    own = jnp.where(is_sink, positions, _slot(positions, sinks, ring))
     # With an index for each leading axis, XLA writes in place. It would otherwise transpose the whole cache.
     rows, each_head = np.ogrid[:batch, :heads, :1][:2]
-    place = rows, each_head, jnp.where(stays, positions % slots, slots)[:, None]
+    place = rows, each_head, jnp.where(stays, own, slots)[:, None]
     return [jnp.asarray(old).at[place].set(added, mode="drop") for old, added in zip(cache, new, strict=True)]
