@@ -65,6 +65,7 @@ def unit(x: Array) -> Array:
     return x * jax.lax.rsqrt(jnp.sum(x * x, axis=-1, keepdims=True) + 1e-6)
 
 
+@jax.jit  # traced once for a shape, however often a model calls it
 def scramble(words: Array) -> Array:
     """A hash of uint32 values, with MurmurHash3's mixing constants. Stored n-gram tables depend on it."""
     words = (words ^ words >> 16) * jnp.uint32(0x85EBCA6B)

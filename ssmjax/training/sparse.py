@@ -3,7 +3,7 @@
 The ordinary step runs on a small table of those rows, with their moments, and the results are then put back.
 """
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 
 import jax
 import jax.numpy as jnp
@@ -48,7 +48,7 @@ def on_used_rows(
     def sparse(state: TrainState, frozen: Params, inputs: StepInput) -> tuple[TrainState, dict[str, Array]]:
         size = len(state.params[part][name])
         with jax.named_scope("optimizer"):
-            rows = jax.vmap(rows_of)(inputs.batch, state.carried).ravel()
+            rows = _of_each_piece(rows_of, inputs.batch, state.carried).ravel()
             # Of several uses of a row, one stands for all. That finds the distinct rows without sorting.
             uses = jnp.arange(len(rows))
             places = jnp.zeros(size, int).at[rows].set(uses)
@@ -75,6 +75,13 @@ def on_used_rows(
         return state, metrics
 
     return sparse
+
+
+def _of_each_piece(function: Callable[[Batch, State], Array], batch: Batch, carried: State) -> Array:
+    """One micro-batch gets the very operations that the model applies to it, so XLA compiles and runs them once."""
+    if len(jax.tree.leaves(batch)[0]) == 1:
+        return function(*jax.tree.map(lambda x: x[0], (batch, carried)))
+    return jax.vmap(function)(batch, carried)
 
 
 def _decay_some(table: Array, lost: Array, step: Array) -> Array:
