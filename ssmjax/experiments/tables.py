@@ -20,6 +20,7 @@ _COSTS = {  # the key, heading and format of each
     "seconds": ("seconds", ",.1f"),
 }
 SCORES = ("bits_per_byte", "loss", "tokens", *_COSTS)
+_STANDING_HEADINGS = ["difference", f"{ranking.CONFIDENCE:.0%} interval", "verdict"]
 _NUMBER = re.compile(r"-?[0-9.]+(e[-+]?[0-9]+)?")
 
 
@@ -75,7 +76,7 @@ def _of_scores(rows: Sequence[Row]) -> Table:
     terms = [key for key in first["mean"] if key not in SCORES and any(row["mean"][key] is not None for row in rows)]
     has_rivals = first["verdict"] is not None
     headings = ["group", "seeds", "bits/byte", "loss", *terms]
-    lines: list[Sequence[str]] = [headings + ["difference", f"{ranking.CONFIDENCE:.0%} interval", ""] * has_rivals]
+    lines: list[Sequence[str]] = [headings + _STANDING_HEADINGS * has_rivals]
     for row in rows:
         seeds = str(row["seeds"]) if row["seeds"] == row["runs"] else f"{row['seeds']} of {row['runs']}"
         scores = [statistic(row, key, ".4f") for key in ("bits_per_byte", "loss", *terms)]
@@ -115,20 +116,33 @@ def _adjustment(row: Row, key: str) -> str:
 
 
 def of_probes(rows: Sequence[Row]) -> list[Table]:
-    """A table for each task, of each group's accuracy at each length."""
+    """For each task, a table of the accuracy at each length, and one that ranks the groups at the longest."""
     found = []
     for task, of_task in groups.by(rows, lambda row: row["task"]).items():
-        lengths = sorted({row["length"] for row in of_task})
-        lines: list[Sequence[str]] = [("group", "seeds", "trained at", *(f"at {it:,}" for it in lengths), "chance")]
-        for name, members in groups.by(of_task, lambda row: row["group"]).items():
-            first = members[0]
-            cells = {
-                row["length"]: f"{statistic(row, 'accuracy', '.3f')} {row.get('verdict') or ''}" for row in members
-            }
-            labels = (name, str(first["seeds"]), f"{first['trained_length']:,}")
-            lines.append((*labels, *(cells.get(it, "-").rstrip() for it in lengths), f"{first['chance']:.3f}"))
-        found.append(Table(f"Accuracy on {task} by length", lines, "<" + ">" * (len(lines[0]) - 1)))
+        found.append(_of_accuracies(task, of_task))
+        longest = max(row["length"] for row in of_task)
+        if ranked := [row for row in of_task if row["length"] == longest and row.get("verdict")]:
+            found.append(_of_probe_standings(longest, ranked))
     return found
+
+
+def _of_accuracies(task: str, rows: Sequence[Row]) -> Table:
+    lengths = sorted({row["length"] for row in rows})
+    lines: list[Sequence[str]] = [("group", "seeds", "trained at", *(f"at {it:,}" for it in lengths), "chance")]
+    for name, members in groups.by(rows, lambda row: row["group"]).items():
+        first = members[0]
+        cells = {row["length"]: statistic(row, "accuracy", ".3f") for row in members}
+        labels = (name, str(first["seeds"]), f"{first['trained_length']:,}")
+        lines.append((*labels, *(cells.get(it, "-") for it in lengths), f"{first['chance']:.3f}"))
+    return Table(f"Accuracy on {task} by length", lines, "<" + ">" * (len(lines[0]) - 1))
+
+
+def _of_probe_standings(length: int, rows: Sequence[Row]) -> Table:
+    lines: list[Sequence[str]] = [("group", "parameters", "state bytes", *_STANDING_HEADINGS)]
+    for name, (row, *_) in groups.by(sorted(rows, key=ranking.order), lambda row: row["group"]).items():
+        sizes = (_number(row.get(key), ",") for key in ("parameters", "state_bytes"))
+        lines.append((name, *sizes, *_standing(row)))
+    return Table(f"Ranked by accuracy at {length:,}; higher is better", lines, "<>>>><")
 
 
 def statistic(row: Mapping[str, Any], key: str, form: str) -> str:
