@@ -43,7 +43,9 @@ def train(options: argparse.Namespace, name: str, seeds: range, changes: dict[st
 
 def verdict(title: str, runs: list[Path]) -> str:
     last = ssmjax.compare(runs)[-1]
-    interval = "" if last["difference_low"] is None else f" ({last['difference_low']:+.4f} to {last['difference_high']:+.4f})"
+    interval = (
+        "" if last["difference_low"] is None else f" ({last['difference_low']:+.4f} to {last['difference_high']:+.4f})"
+    )
     print(f"{title}: {last['group']} is {last['difference']:+.4f} behind{interval}: {last['verdict']}", flush=True)
     return last["verdict"]
 

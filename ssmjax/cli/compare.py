@@ -34,13 +34,15 @@ def compare(
     latex: Annotated[
         str | None, Option(metavar="FILE", help="Also write the tables of groups here, for LaTeX.")
     ] = None,
+    assignments: options.Assignments = None,
     device: options.Device = None,
     as_json: options.Json = False,
 ) -> None:
     """Rank, tabulate and draw runs, with the mean and spread of those that differ only in their seed."""
     reported(ssmjax.use_device, device, on_demand=True)
     files = {"csv": csv, "latex": latex, "plot": plot}
-    rows = reported(ssmjax.compare, runs, data=data or (), seq_len=seq_len, by=by, figure=figure, **files)
+    text = {"data": data or (), "seq_len": seq_len, "settings": options.gather(assignments, {})}
+    rows = reported(ssmjax.compare, runs, by=by, figure=figure, **text, **files)
     if as_json:
         printing.print_json(rows)
     elif "task" in rows[0]:

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Collection, Sequence
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -17,7 +18,7 @@ from ssmjax.experiments.tables import Row
 from ssmjax.files import local_path
 from ssmjax.inference.trained import TrainedModel
 from ssmjax.objectives.registry import build_objective
-from ssmjax.reporting import Reporter
+from ssmjax.reporting import Quiet, Reporter
 from ssmjax.runs import ranking, reader, scores
 from ssmjax.runs.folder import RunFolder
 from ssmjax.runs.manifest import IMPORTED
@@ -26,13 +27,21 @@ from ssmjax.training.budget import awaits_its_steps
 
 _ONE_TEXT = "Give --data a text that none of them trained on."
 _REMEDIES = {
-    "terms": "To rank them together, give --by a term that they share, such as next_token, and --data if they need it.",
+    "terms": "To rank them together, give --by next_token and --data a text that none of them trained on.",
     "texts": _ONE_TEXT,
     "cuts": _ONE_TEXT,
-    "tokenizers": "To rank them together, give --by bits_per_byte, unless they were trained on token ids.",
+    "tokenizers": "To rank them together, give --by bits_per_byte and --data a text that none of them trained on.",
     "windows": "Give --seq-len for a common one.",
     "seeds": "Train each again with two more values of --seed, or use `ssmjax sweep --seeds 3`.",
 }
+
+
+class _Text(NamedTuple):
+    """What to score the runs on, as `evaluate` takes it."""
+
+    data: recipes.Paths
+    seq_len: int | None
+    settings: dict[str, Any] | None
 
 
 def compare(
@@ -40,6 +49,7 @@ def compare(
     *,
     data: recipes.Paths = (),
     seq_len: int | None = None,
+    settings: dict[str, Any] | None = None,
     by: str | None = None,
     csv: str | Path | None = None,
     latex: str | Path | None = None,
@@ -56,6 +66,7 @@ def compare(
     Groups are ranked by the main score of the last stage's objective, or by the term `by`. Each row has its group's
     `difference` from the best, with an interval, and a `verdict`: "best", "tie", "worse" or "undecided".
 
+    `data`, `seq_len` and `settings` are as for `evaluate`.
     `csv`, `latex` and `plot` are files to write. `figure` is "tokens", "seconds" or "position"; for probes, "length".
     """
     reporter = reporter or Reporter()
@@ -73,15 +84,15 @@ def compare(
         raise unknown("figure for probes" if probes else "figure for runs on text", figure, kinds)
 
     if probes:
-        if data or seq_len or by not in (None, "accuracy"):
-            raise UserError("A probe's runs have their scores already. Leave --data, --seq-len and --by out.")
+        if data or seq_len or settings or by not in (None, "accuracy"):
+            raise UserError("A probe's runs have their scores already. Leave --data, --seq-len, --set and --by out.")
         if others := [it for it in found if isinstance(it, TrainedModel) or Path(it) not in probes]:
             reporter.warn(f"Left out, as not finished trials of a probe: {', '.join(map(str, others))}.")
         rows = probe_results.rows(probes)
         panels = probe_results.panels(rows)
     else:
         figure = (figure or kinds[0]) if plot else None
-        rows, drawn = _score(found, data, seq_len, figure, reporter)
+        rows, drawn = _score(found, _Text(data, seq_len, settings), figure, reporter)
         _rank(rows, by, reporter)
         panels = [curves.panel(drawn, figure, reporter)] if figure else []
     if latex:
@@ -96,7 +107,7 @@ def compare(
 def _rank(rows: list[Row], by: str | None, reporter: Reporter) -> None:
     caveats = tables.add_statistics(rows, lambda row: not row["unfinished"], by)
     tables.explain(caveats, _REMEDIES, reporter)
-    if len({row["decoded_on"] for row in rows}) > 1:
+    if len({row["decoded_on"] for row in rows} - {None}) > 1:
         reporter.warn(
             f"These runs' decoding was timed on different devices. Delete their {scores.MEASURED} to redo it."
         )
@@ -128,7 +139,7 @@ def _expand(sources: Sequence[Source], reporter: Reporter) -> list[Source]:
 
 
 def _score(
-    runs: Sequence[Source], data: recipes.Paths, seq_len: int | None, figure: str | None, reporter: Reporter
+    runs: Sequence[Source], text: _Text, figure: str | None, reporter: Reporter
 ) -> tuple[list[Row], list[curves.Drawn]]:
     rows = []
     folders = []
@@ -140,11 +151,12 @@ def _score(
             if trained.origin.get("parents") or trained.origin["recipe"] == IMPORTED or not trained.path:
                 reporter.warn(f"{name} started from other weights, whose training is not in its tokens or seconds.")
             limit = trained.model.context_limit() if figure == "position" else None
-            row = {"run": name} | _row(trained, data, seq_len and min(seq_len, limit or seq_len), reporter)
+            seq_len = text.seq_len and min(text.seq_len, limit or text.seq_len)
+            row = {"run": name} | _row(trained, text._replace(seq_len=seq_len), reporter)
             rows.append(row)
             folders.append((name, trained.path))
             if figure == "position":
-                curve = curves.by_position(trained, _text(trained, data, reporter), seq_len, reporter)
+                curve = curves.by_position(trained, _tokens(trained, text, reporter), text.seq_len, reporter)
                 drawn.append(curves.Drawn(row, trained.window, {"Held-out": curve}, {}))
             elif figure:
                 logged = curves.over_training(trained.path, figure) if trained.path else ({}, {})
@@ -155,54 +167,60 @@ def _score(
     return rows, drawn
 
 
-def _row(trained: TrainedModel, data: recipes.Paths, seq_len: int | None, reporter: Reporter) -> Row:
+def _row(trained: TrainedModel, text: _Text, reporter: Reporter) -> Row:
     run = trained.path if trained.path and RunFolder(trained.path).exists() else None
-    is_newest = run and trained.progress.stages == scores.saved_stages(run)
     unfinished = _unfinished(trained)
+    row = _tested(trained, run, text, reporter) or _evaluated(trained, text, reporter)
+    row |= _main_score(trained, row["terms"], Quiet(reporter) if unfinished else reporter)
+
     kept = scores.Measured.read(run) if run else scores.Measured()
-    measured = measuring.with_costs(kept, trained)
+    measured = measuring.with_costs(kept, trained, reporter)
     if run and measured != kept and not unfinished:  # or training might be slowing it
         measured.keep(run)
-
-    tested = scores.test_scores(run) if run and is_newest and not data else {}
-    if tested and seq_len not in (None, tested["seq_len"]):
-        reporter.warn(
-            f"{trained} keeps no test text, so it is scored on validation text. Give the test text as --data."
-        )
-        tested = {}
-    row = tested or _evaluated(trained, data, seq_len, reporter)
-    row |= _main_score(trained, row["terms"])
     facts = {"tokenizer": trained.tokenizer.fingerprint, "parameters": arrays.count(trained.params)}
     costs = scores.training_costs(trained.progress.stages.values()) | measured.costs()
     return scores.headline(row) | row | facts | costs | scores.adjustments(run) | {"unfinished": unfinished}
 
 
-def _evaluated(trained: TrainedModel, data: recipes.Paths, seq_len: int | None, reporter: Reporter) -> Row:
-    result = evaluate(trained, data=data, seq_len=seq_len, reporter=reporter)
-    if data:
+def _tested(trained: TrainedModel, run: Path | None, text: _Text, reporter: Reporter) -> Row:
+    """The scores that a sweep took of these weights on its test text, unless others are asked for."""
+    if text.data or not run or not (tested := scores.test_scores(run)):
+        return {}
+    if text.seq_len not in (None, tested["seq_len"]):
+        reporter.warn(f"{run} keeps no test text, so it is scored on validation text. Give the test text as --data.")
+        return {}
+    newest, own = (scores.training_costs(it.values()) for it in (scores.saved_stages(run), trained.progress.stages))
+    return tested if own["tokens"] == newest["tokens"] else {}
+
+
+def _evaluated(trained: TrainedModel, text: _Text, reporter: Reporter) -> Row:
+    result = evaluate(trained, data=text.data, seq_len=text.seq_len, settings=text.settings, reporter=reporter)
+    if text.data:
         return scores.of_evaluation(result) | {"held_out": None, "scored_on": "data"}
     # `evaluate` leaves out the sum that the last objective minimises, which training recorded.
-    recorded = {} if seq_len or trained.progress.val_loss is None else {"loss": trained.progress.val_loss}
+    is_recorded = trained.progress.val_loss is not None and text.seq_len in (None, trained.window)
+    recorded = {"loss": trained.progress.val_loss} if is_recorded else {}
     records = scores.of_records(trained.origin.get("hashes", {}), trained.progress.stage)
-    held_out = records or scores.fingerprint(trained.tokenizer.decode(trained.read_held_out().tokens))
+    held_out = records or scores.of_text(trained.tokenizer, trained.read_held_out().tokens)
     return scores.of_evaluation(result, recorded) | {"held_out": held_out, "scored_on": "validation"}
 
 
-def _main_score(trained: TrainedModel, terms: Collection[str]) -> Row:
+def _main_score(trained: TrainedModel, terms: Collection[str], reporter: Reporter) -> Row:
     """That of the last stage which has one among `terms`. A chat's replies, say, are not scored on a plain text."""
     for stage in reversed(trained.settings.stages):
         reported = trained.progress.stages.get(stage.name, {}).get("scores", ())
         if (term := ranking.main_term(build_objective(stage).main_score, reported)) in terms:
             return {"main_score": term, "objective": stage.objective["name"]}
+        reporter.warn(f"{trained} has no {term!r} score on this data, so its stage {stage.name} is not what is ranked.")
     return {"main_score": ranking.NEXT_TOKEN, "objective": None}
 
 
-def _text(trained: TrainedModel, data: recipes.Paths, reporter: Reporter) -> np.ndarray:
-    if not data:
+def _tokens(trained: TrainedModel, text: _Text, reporter: Reporter) -> np.ndarray:
+    if not text.data:
         if len(tokens := trained.read_held_out().tokens) < 2:
             raise UserError(f"{trained} has no held-out text to draw. Give one with --data.")
         return tokens
-    reading = recipes.change_data(trained.settings, recipes.changes({}, data))
+    reading = recipes.change_data(trained.settings, recipes.changes(text.settings, text.data))
     return prepare_to_score(reading, reporter, trained.tokenizer).corpus.train
 
 

@@ -30,19 +30,24 @@ def measure(run: Path, reporter: Reporter, *, validation: bool = True) -> None:
     if kept.state_bytes is not None and not lacks_scores:
         return
     trained = load(run, reporter=reporter)
-    kept = with_costs(kept, trained)
+    kept = with_costs(kept, trained, reporter)
     if lacks_scores:
         kept.snapshot = snapshot
         kept.validation = evaluate(trained, reporter=reporter) if len(trained.read_held_out().tokens) > 1 else None
     kept.keep(run)
 
 
-def with_costs(kept: Measured, trained: TrainedModel) -> Measured:
+def with_costs(kept: Measured, trained: TrainedModel, reporter: Reporter) -> Measured:
     """Neither depends on the weights' values, so what was measured once stays."""
     if kept.state_bytes is not None:
         return kept
-    size = state_bytes(trained.model, trained.window)
-    return Measured(size, decoding_speed(trained), jax.local_devices()[0].device_kind, kept.snapshot, kept.validation)
+    try:
+        size = state_bytes(trained.model, trained.window)
+        speed = decoding_speed(trained)
+    except Exception as error:  # a user's model may raise anything, and its scores are still worth having
+        reporter.warn(f"The state and decoding speed of {trained} are left out. {type(error).__name__}: {error}")
+        return kept
+    return Measured(size, speed, jax.local_devices()[0].device_kind, kept.snapshot, kept.validation)
 
 
 def state_bytes(model: LanguageModel, window: int) -> int:

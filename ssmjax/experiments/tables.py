@@ -20,6 +20,7 @@ _COSTS = {  # the key, heading and format of each
     "seconds": ("seconds", ",.1f"),
 }
 SCORES = ("bits_per_byte", "loss", "tokens", *_COSTS)
+_RECALL = "recall_slice"  # the one term that has a column without being asked for
 _STANDING_HEADINGS = ["difference", f"{ranking.CONFIDENCE:.0%} interval", "verdict"]
 _NUMBER = re.compile(r"-?[0-9.]+(e[-+]?[0-9]+)?")
 
@@ -41,17 +42,13 @@ def add_statistics(rows: Iterable[Row], has_finished: Callable[[Row], bool], by:
     """Give each row its group's statistics and standing. Returns the keys of `ranking.CAVEATS` that apply."""
     rows = list(rows)
     caveats = ranking.rank(rows, by, lambda row: has_finished(row) and "terms" in row)
-    terms = [term for row in rows for term in row.get("terms", ()) if _is_recall(term) or term == by]
+    terms = [term for row in rows for term in row.get("terms", ()) if term in (_RECALL, by)]
     terms = [term for term in dict.fromkeys(terms) if term not in SCORES]
     for row in rows:
         row |= {term: row.get("terms", {}).get(term) for term in terms}
     for members in groups.by(rows, lambda row: row["group"]).values():
         groups.add_statistics(members, [*SCORES, *terms], has_finished)
     return caveats
-
-
-def _is_recall(term: str) -> bool:
-    return term == "recall"
 
 
 def explain(caveats: Iterable[str], remedies: Mapping[str, str], reporter: Reporter) -> None:

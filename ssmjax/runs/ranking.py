@@ -70,7 +70,8 @@ def rank(rows: Sequence[Row], by: str | None = None, counts: Callable[[Row], boo
     for number, names in enumerate(leagues.values(), 1):
         league = _in_common_units({name: ranked[name] for name in names})
         standings |= {name: standing | {"league": number} for name, standing in _standings(league).items()}
-        caveats["windows"] |= _differ(league, "seq_len")
+        is_of_records = (league[names[0]].rows[0].get("held_out") or {}).get("records")  # which are read whole
+        caveats["windows"] |= _differ(league, "seq_len") and not is_of_records
         caveats["cuts"] |= _differ(league, "held_out")
     for row in rows:
         row |= dict.fromkeys(STANDING) | standings.get(row["group"], {})
@@ -178,7 +179,7 @@ def _in_common_units(league: dict[str, _Group]) -> dict[str, _Group]:
 
 def _standings(league: dict[str, _Group]) -> dict[str, Row]:
     term = next(iter(league.values())).term
-    first, *others = sorted(league, key=lambda name: league[name].mean, reverse=higher_is_better(term))
+    first, *others = sorted(sorted(league), key=lambda name: league[name].mean, reverse=higher_is_better(term))
     found = {name: _against(league[name], league[first], len(league)) for name in others}
     # The first is called the best only if it beats every other.
     verdicts = {it["verdict"] for it in found.values()}

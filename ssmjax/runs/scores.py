@@ -14,7 +14,7 @@ import msgspec
 import numpy as np
 
 from ssmjax.data.counts import HeldOut, Portion
-from ssmjax.data.tokenizers import load_tokenizer
+from ssmjax.data.tokenizers import Tokenizer, load_tokenizer
 from ssmjax.errors import UserError
 from ssmjax.runs import groups, ranking, reader, trial_record
 from ssmjax.runs.ranking import NEXT_TOKEN, Row
@@ -150,9 +150,16 @@ def fingerprint(text: str) -> Row:
     return {"digest": whole, "ending": ending, "length": len(text)}
 
 
+def of_text(tokenizer: Tokenizer, tokens: np.ndarray) -> Row:
+    """The fingerprint of held-out tokens. Tokenizers part documents differently: with a token, or with blank lines."""
+    return fingerprint("".join(tokenizer.decode(tokens[tokens != tokenizer.end_of_text]).split()))
+
+
 def of_records(hashes: Mapping[str, Any], stage: str) -> Row | None:
     """The fingerprint of a stage's data, if that is records and not running text."""
-    return fingerprint(str(hashes.get(f"data of stage {stage}"))) if f"examples of stage {stage}" in hashes else None
+    if f"examples of stage {stage}" not in hashes:
+        return None
+    return fingerprint(str(hashes.get(f"data of stage {stage}"))) | {"records": True}
 
 
 def _values(terms: Any) -> dict[str, float | None]:
@@ -170,5 +177,5 @@ def _held_out(run: Path, modified_at: float | None) -> Row:
                 portions = msgspec.json.decode(str(arrays.get("portions", "[]")), type=tuple[Portion, ...])
                 text = HeldOut(arrays["tokens"], portions=portions)
             bits = text.bits_per_byte(math.log(2), tokenizer.byte_lengths())  # at one bit a token
-            return {"held_out": fingerprint(tokenizer.decode(text.tokens)), "bytes_per_token": bits and 1 / bits}
+            return {"held_out": of_text(tokenizer, text.tokens), "bytes_per_token": bits and 1 / bits}
     return {"held_out": None, "bytes_per_token": None}

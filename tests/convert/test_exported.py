@@ -97,7 +97,9 @@ def test_a_trained_run_is_shared_without_paths_and_used_like_a_run(cli, corpus, 
     assert json.loads((folder / "model.json").read_text())["global_step"] == 2
 
     first, second = ssmjax.compare([run, folder], data=corpus)
-    names = dict.fromkeys(("run", "group", "seed"))  # an export stands alone, under its own name
+    # An export stands alone, under its own name, and is timed apart.
+    names = dict.fromkeys(("run", "group", "seed", "rank", "decoding_tokens_per_second", "mean"))
+    assert first["verdict"] == second["verdict"] == "tie"
     assert first | names == second | names
     assert "--data" in cli("eval", folder, status=2).err
     assert "one checkpoint" in cli("sample", folder, "--checkpoint", "best", status=2).err

@@ -3,6 +3,7 @@
 import csv
 import json
 import math
+import shutil
 import statistics
 import sys
 
@@ -10,9 +11,10 @@ import numpy as np
 import pytest
 
 import ssmjax
-from ssmjax.experiments import curves, figures, probe_results
-from ssmjax.runs import groups, reader
-from tests.support import SMALL_SSM
+from ssmjax.experiments import curves, figures, measuring, probe_results
+from ssmjax.runs import groups, ranking, reader, scores
+from ssmjax.runs.trial_record import TrialRecord
+from tests.support import SMALL_DLM, SMALL_SSM
 from tests.web.runs import write_run
 
 
@@ -100,6 +102,61 @@ def test_a_folder_gives_a_table_csv_and_a_figure_of_its_finished_seeds(cli, swep
     assert all(it in (tmp_path / "loss.svg").read_text() for it in ("Held-out loss", "Kneser-Ney 6-gram", "ssm-tiny"))
 
 
+def test_decoding_is_timed_once_and_a_folder_that_cannot_keep_it_still_compares(swept, tmp_path, monkeypatch):
+    run = shutil.copytree(swept / "0", tmp_path / "run", ignore=shutil.ignore_patterns(scores.MEASURED))
+
+    def refuse(*_):
+        raise PermissionError
+
+    with monkeypatch.context() as patch:
+        patch.setattr(scores, "replace_file", refuse)
+        assert ssmjax.compare([run])[0]["decoding_tokens_per_second"] > 0
+    assert scores.stored(run)["decoding_tokens_per_second"] is None
+    (row,) = ssmjax.compare([run])
+    assert row["training_tokens_per_second"] == 192 / row["seconds"]
+    stored = scores.stored(run)
+    assert stored["bits_per_byte"] == pytest.approx(row["bits_per_byte"], rel=1e-4)
+    for key in ("decoding_tokens_per_second", "state_bytes", "held_out", "tokenizer", "main_score", "parameters"):
+        assert ssmjax.compare([run])[0][key] == stored[key] == row[key]
+
+
+def test_a_tuned_sweep_is_shown_on_its_test_text_without_its_search(cli, swept, tmp_path):
+    test = {"loss": 7.0, "bits_per_byte": 3.5, "seq_len": 16, "terms": {"next_token": {"value": 7.0}}}
+    for seed, role in [("0", "final"), ("1", "search")]:
+        run = shutil.copytree(swept / seed, tmp_path / seed)
+        tested = {"test": test, "test_digest": "a", "test_snapshot": reader.newest_snapshot(run)}
+        TrialRecord("mine", role, tuned={"optimizer.learning_rate": 0.04}, **tested).write(run)
+    lines = [" ".join(it.split()) for it in cli("compare", tmp_path, "--latex", tmp_path / "a.tex").out.splitlines()]
+    assert "on the test text" in lines[0] and lines[3] == "mine 1 3.5000 7.0000"
+    assert lines[6].endswith("learning_rate=0.04")
+    assert r"mine & 1 & 3.5000 & 7.0000 \\" in (tmp_path / "a.tex").read_text()
+    assert scores.stored(tmp_path / "0")["loss"] == 7 != scores.stored(tmp_path / "0", test=False)["loss"]
+
+
+@pytest.mark.parametrize(("window", "tokens"), [(0, 32), (8, 8), (100, 32)])
+def test_a_cache_counts_the_tokens_that_it_holds_at_the_window(window, tokens):
+    def size(length):
+        changes = {"model.depth": 2, "model.width": 16, "model.context": 512, "model.mixer_options.window": window}
+        return measuring.state_bytes(ssmjax.new_model("transformer-small", settings=changes).model, length)
+
+    keys_and_values = 2 * 2 * 16 * 4  # of one token, in two blocks, as float32
+    assert size(32) - size(1) == (tokens - 1) * keys_and_values
+
+
+@pytest.mark.slow
+def test_the_dlms_last_stage_is_ranked_by_what_it_trains_and_not_by_its_frozen_base(corpus, tmp_path):
+    for rate in (0.0001, 0.03):
+        settings = SMALL_DLM | {"steps": 3, "stages.adapter.optimizer.learning_rate": rate}
+        ssmjax.train("dlm", data=corpus, out=tmp_path / str(rate), settings=settings)
+    first, second = ssmjax.compare([tmp_path])
+    assert first["terms"]["next_token"] == second["terms"]["next_token"]
+    assert first["ranked_by"] != "next_token" and first["loss"] < second["loss"]
+    stored = [scores.stored(tmp_path / row["run"]) | {"group": row["group"]} for row in (first, second)]
+    ranking.rank(stored)
+    assert [it["score"] for it in stored] == pytest.approx([first["score"], second["score"]], rel=1e-4)
+    assert [row["verdict"] for row in ssmjax.compare([tmp_path], by="next_token")] == ["tie", "tie"]
+
+
 def test_seconds_are_those_of_the_steps(swept):
     spent = curves.over_training(swept / "0", "seconds")[0]["Held-out"].x
     assert spent == pytest.approx(np.cumsum([line["seconds"] for line in ssmjax.read_metrics(swept / "0")]))
@@ -139,6 +196,8 @@ def test_probes_are_shown_at_each_seeds_best_rate(cli, drawn, tmp_path):
         ("--figure seconds", "Add --plot"),
         ("--plot a.png --figure length", "Choose from: tokens"),
         ("--csv .", "is a folder"),
+        ("--latex .", "is a folder"),
+        ("--by next_tokn --csv a.csv", "Did you mean 'next_token'"),
         ("--plot a.pdf", "[plot] extra"),
     ],
 )

@@ -108,13 +108,15 @@ def test_a_group_with_a_seed_that_diverged_is_not_ranked():
 
 
 def test_the_recall_slice_is_a_column_and_can_be_ranked_by():
-    rows = runs("a", 1, terms={"next_token": 1, "recall": 0.75}) + runs("b", 2, terms={"next_token": 2, "recall": 0.25})
-    for by, best in [(None, ("a", "0.7500")), ("recall", ("b", "0.2500"))]:
+    rows = runs("a", 1, terms={"next_token": 1, "recall_slice": 0.75}) + runs(
+        "b", 2, terms={"next_token": 2, "recall_slice": 0.25}
+    )
+    for by, best in [(None, ("a", "0.7500")), ("recall_slice", ("b", "0.2500"))]:
         tables.add_statistics(rows, bool, by)
         headings, first, _ = tables.of_groups(rows)[0].lines
-        assert (first[0], first[headings.index("recall")]) == best
-    with pytest.raises(UserError, match="Did you mean 'recall'"):
-        ranking.rank(rows, "recal")
+        assert (first[0], first[headings.index("recall_slice")]) == best
+    with pytest.raises(UserError, match="Did you mean 'recall_slice'"):
+        ranking.rank(rows, "recall")
 
 
 NAMES = ["[a]*", "*b", r"#$%&_{}~^\<>|\"'`", r"\input{x}}", "a--b,,c  !`", "é ð «ß» α 漢 😀", "a\nb\0\udc80", "^^5cbye"]
