@@ -11,7 +11,7 @@ import pytest
 
 import ssmjax
 from ssmjax import arrays
-from ssmjax.experiments import grid, matching, pool, sizing, sweep, tuning
+from ssmjax.experiments import gauges, grid, matching, pool, sizing, sweep, tuning
 from ssmjax.experiments.held_out import HeldOutScores
 from ssmjax.experiments.trials import Study
 from ssmjax.models.registry import build_model
@@ -143,3 +143,25 @@ def test_a_signal_during_the_last_step_leaves_that_trial_finished(corpus, tmp_pa
     result = ssmjax.sweep(recipe, data=corpus, settings=SMALL_SSM | {"steps": 1}, seeds=2, out=tmp_path / "out")
     assert [row["state"] for row in result["trials"]] == ["finished", "unfinished"]
     assert result["stopped_by"] == signal.SIGTERM.name and result["trials"][0]["loss"] > 0
+
+
+@pytest.mark.slow
+def test_states_agree_through_each_mixers_own_size(tmp_path, corpus):
+    vary = {"model.mixers": ["deltanet", "mamba2", "attention"]}
+    found, _ = decide(tmp_path, corpus, "transformer-small", "state", vary)
+    adjusted = [key.rpartition(".")[2] for changes in found.changes.values() for key in changes]
+    assert adjusted == ["state_size", "window"] and sizing.spread(found.amounts) <= 0.1
+
+
+def test_timings_are_kept_and_grow_with_the_steps(tmp_path, corpus, monkeypatch):
+    monkeypatch.setattr(gauges._Stopwatch, "_time", lambda _, settings: 0.01 * settings.model["depth"])
+    vary = {"model.depth": [1, 4]}
+    found, _ = decide(tmp_path, corpus, "ssm-tiny", "seconds", vary, steps=128)
+    assert list(found.changes.values()) == [{}, {"steps": 32}]
+    matching.store(found, Study("ssm-tiny", tmp_path, HeldOutScores()))
+    monkeypatch.setattr(matching.folders, "stored_runs", lambda _: {"a trial": None})
+    monkeypatch.delattr(gauges._Stopwatch, "_time")
+    found, _ = decide(tmp_path, corpus, "ssm-tiny", "seconds", vary, steps=256)
+    assert list(found.changes.values()) == [{}, {"steps": 64}]
+    with pytest.raises(ssmjax.UserError, match="began with --match seconds"):
+        decide(tmp_path, corpus, "ssm-tiny", "state", vary)
