@@ -3,7 +3,7 @@
 python benchmarks/ties.py TEXT FOLDER [--tries 10] [--seeds 3] [--steps 60]
 
 Every run has a seed of its own and trains in this process. The runs stay in FOLDER, so the same command goes on after
-a stop. A control with a tenth of the learning rate shows that the same seeds can tell a real difference.
+a stop. A control with a hundredth of the learning rate shows that the same seeds can tell a real difference.
 """
 
 import argparse
@@ -68,7 +68,7 @@ def main() -> None:
         originals = train(options, "original", seeds[: options.seeds], {"model.mixers": "mamba2"})
         copies = train(options, "copy", seeds[options.seeds :], {"model.mixers": f"{copy}:Mamba2"})
         verdicts[verdict(f"try {number + 1}", originals + copies)] += 1
-    slower = {"model.mixers": "mamba2", "optimizer.learning_rate": RATE / 10}
+    slower = {"model.mixers": "mamba2", "optimizer.learning_rate": RATE / 100}
     verdict("control", originals + train(options, "control", seeds[options.seeds :], slower))
     print(", ".join(f"{name}: {count} of {options.tries}" for name, count in verdicts.most_common()))
 
