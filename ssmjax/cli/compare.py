@@ -40,9 +40,18 @@ def compare(
 ) -> None:
     """Rank, tabulate and draw runs, with the mean and spread of those that differ only in their seed."""
     reported(ssmjax.use_device, device, on_demand=True)
-    files = {"csv": csv, "latex": latex, "plot": plot}
-    text = {"data": data or (), "seq_len": seq_len, "settings": options.gather(assignments, {})}
-    rows = reported(ssmjax.compare, runs, by=by, figure=figure, **text, **files)
+    rows = reported(
+        ssmjax.compare,
+        runs,
+        data=data or (),
+        seq_len=seq_len,
+        settings=options.gather(assignments),
+        by=by,
+        csv=csv,
+        latex=latex,
+        plot=plot,
+        figure=figure,
+    )
     if as_json:
         printing.print_json(rows)
     elif "task" in rows[0]:

@@ -33,11 +33,6 @@ class Table(NamedTuple):
     alignments: str  # "<" or ">" for each column
 
 
-def cost(stages: Mapping[str, Mapping[str, Any]]) -> Row:
-    """The tokens and seconds of all the stages together."""
-    return {key: sum(stage[key] for stage in stages.values()) for key in ("tokens", "seconds")}
-
-
 def add_statistics(rows: Iterable[Row], has_finished: Callable[[Row], bool], by: str | None = None) -> list[str]:
     """Give each row its group's statistics and standing. Returns the keys of `ranking.CAVEATS` that apply."""
     rows = list(rows)
