@@ -181,7 +181,7 @@ def test_sound_code_passes(file, cli, tmp_path):
     [
         ("gpt", {"model.depth": 2, "model.width": 16, "model.mixers": "linear,attention"}),
         ("mamba2", {}),
-        ("stack", {"model.depth": 2, "model.width": 16, "model.mixers": "kda,deltaproduct"}),
+        ("stack", {"model.depth": 3, "model.width": 16, "model.mixers": "kda,deltaproduct,mamba3"}),
         ("ssm", {"model.ngrams": 2}),
         ("dlm", {}),
     ],

@@ -20,6 +20,7 @@ BUILT_IN = {
     "exclusive": ("recurrent.py", "Recurrent"),
     "linear": ("recurrent.py", "Recurrent"),
     "mamba2": ("mamba2.py", "Mamba2"),
+    "mamba3": ("mamba3.py", "Mamba3"),
     "deltanet": ("deltanet.py", "DeltaNet"),
     "kda": ("kda.py", "KDA"),
     "deltaproduct": ("deltanet.py", "DeltaProduct"),

@@ -17,7 +17,7 @@ LAUNCHED = {"scan": "scan_backward", "matrix": "gather_gradients", "attention": 
 @pytest.mark.parametrize(
     ("mixer", "kernel"),
     [
-        *[(it, "matrix") for it in ("mamba2", "deltanet", "kda", "deltaproduct", "gated.py:Gated")],
+        *[(it, "matrix") for it in ("mamba2", "mamba3", "deltanet", "kda", "deltaproduct", "gated.py:Gated")],
         *[(it, "scan") for it in ("exclusive", "dlm", "cell.py:cell")],
         ("attention", "attention"),
     ],

@@ -14,6 +14,7 @@ from ssmjax.models.mixers.base import Mixer, option_fields, own_fields
 from ssmjax.models.mixers.deltanet import DeltaNet, DeltaProduct
 from ssmjax.models.mixers.kda import KDA
 from ssmjax.models.mixers.mamba2 import Mamba2
+from ssmjax.models.mixers.mamba3 import Mamba3
 from ssmjax.models.mixers.plugged_in import PluggedIn
 from ssmjax.models.mixers.recurrent import Recurrent
 from ssmjax.models.user_code import blaming_code
@@ -23,6 +24,7 @@ from ssmjax.settings import plugins
 MIXERS: dict[str, Any] = {
     **RECURRENCES,
     "mamba2": Mamba2,
+    "mamba3": Mamba3,
     "deltanet": DeltaNet,
     "kda": KDA,
     "deltaproduct": DeltaProduct,
