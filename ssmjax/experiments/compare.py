@@ -13,13 +13,13 @@ from ssmjax.api.load import Source, load
 from ssmjax.convert.folders import is_export, origin
 from ssmjax.data.corpus import prepare_to_score
 from ssmjax.errors import UserError, unknown
-from ssmjax.experiments import curves, figures, measuring, probe_results, tables, typesetting
+from ssmjax.experiments import curves, figures, measuring, probe_figures, tables, typesetting
 from ssmjax.experiments.tables import Row
 from ssmjax.files import local_path
 from ssmjax.inference.trained import TrainedModel
 from ssmjax.objectives.registry import build_objective
 from ssmjax.reporting import Quiet, Reporter
-from ssmjax.runs import ranking, reader, scores
+from ssmjax.runs import probe_results, ranking, reader, scores
 from ssmjax.runs.folder import RunFolder
 from ssmjax.runs.manifest import IMPORTED
 from ssmjax.settings import recipes
@@ -67,7 +67,8 @@ def compare(
     `difference` from the best, with an interval, and a `verdict`: "best", "tie", "worse" or "undecided".
 
     `data`, `seq_len` and `settings` are as for `evaluate`.
-    `csv`, `latex` and `plot` are files to write. `figure` is "tokens", "seconds" or "position"; for probes, "length".
+    `csv`, `latex` and `plot` are files to write. `figure` is "tokens", "seconds" or "position"; for probes, "length"
+    or "state".
     """
     reporter = reporter or Reporter()
     csv, latex, plot = (None if it is None else _destination(it) for it in (csv, latex, plot))
@@ -79,7 +80,7 @@ def compare(
     if (plot or latex) and not found:
         raise UserError("There is nothing to draw or typeset. Name at least one run.")
     probes = [Path(it) for it in found if not isinstance(it, TrainedModel) and Path(it, probe_results.NAME).is_file()]
-    kinds = ("length",) if probes else ("tokens", "seconds", "position")
+    kinds = probe_figures.KINDS if probes else ("tokens", "seconds", "position")
     if figure and figure not in kinds:
         raise unknown("figure for probes" if probes else "figure for runs on text", figure, kinds)
 
@@ -89,7 +90,7 @@ def compare(
         if others := [it for it in found if isinstance(it, TrainedModel) or Path(it) not in probes]:
             reporter.warn(f"Left out, as not finished trials of a probe: {', '.join(map(str, others))}.")
         rows = probe_results.rows(probes)
-        panels = probe_results.panels(rows)
+        panels = probe_figures.panels(rows, figure or "length")
     else:
         figure = (figure or kinds[0]) if plot else None
         rows, drawn = _score(found, _Text(data, seq_len, settings), figure, reporter)

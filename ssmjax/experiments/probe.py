@@ -1,42 +1,34 @@
 """`probe`: a sweep of mixers on a synthetic task, scored by accuracy at the trained length and beyond it."""
 
 import dataclasses
-import json
-import re
+import importlib.util
 import signal
 import tempfile
 from collections.abc import Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext, suppress
+from contextlib import nullcontext
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
-from ssmjax.api.load import load
-from ssmjax.callbacks import Callback, Training
-from ssmjax.data.counts import HeldOut
 from ssmjax.errors import UserError, unknown
-from ssmjax.experiments import folders, probe_results
-from ssmjax.experiments.grid import Trial
+from ssmjax.experiments import figures, folders, matching, probe_figures, tuning
 from ssmjax.experiments.pool import Pool, ThisProcess
+from ssmjax.experiments.probe_models import Design, Model, match_sizes
+from ssmjax.experiments.probe_scoring import Accuracy
 from ssmjax.experiments.runner import run_trials
 from ssmjax.experiments.tables import Row
-from ssmjax.experiments.trials import Scorer, Study
-from ssmjax.files import write_atomically
-from ssmjax.models.contract import LanguageModel
-from ssmjax.models.mixers.options import idle_options, options_for
-from ssmjax.models.mixers.registry import MIXERS
-from ssmjax.objectives.probes import PROBES, Probe
-from ssmjax.objectives.registry import build_objective
-from ssmjax.objectives.scoring import score
+from ssmjax.experiments.trials import Study
+from ssmjax.files import local_path, write_atomically
+from ssmjax.objectives.probes import PROBES
 from ssmjax.reporting import Reporter
-from ssmjax.settings import overrides, plugins, recipes
+from ssmjax.runs import probe_results
+from ssmjax.settings import recipes
 from ssmjax.settings.probes import probe_defaults
-from ssmjax.settings.schema import Settings
 from ssmjax.settings.validation import Count, Positive, build
-from ssmjax.training.experiment import Experiment
-from ssmjax.training.running import Summary
 from ssmjax.training.stopping import Stop
 
-_PURPOSES = {"accuracy": 2, "validation_accuracy": 1}  # with the seed, they draw different rows
+_FIRST_FAIR_RELEASE = 3
+_MOST_EXTENSIONS = 3  # a mixer that stays at chance has no best rate, and its search must end
+_PERFECT = -1.0  # a search lowers the negative of the accuracy
 
 
 @dataclasses.dataclass(frozen=True)
@@ -50,163 +42,137 @@ def probe(
     task: str,
     *,
     mixers: Sequence[Any] = (),
+    vary: Mapping[str, Sequence[Any]] | None = None,
+    match: str | None = "parameters",
     seeds: int = 1,
     rates: Sequence[float] = (),
     lengths: Sequence[int] = (),
     published: bool = False,
     settings: Mapping[str, Any] | None = None,
     out: str | Path | None = None,
+    plot: str | Path | None = None,
     reporter: Reporter | None = None,
 ) -> list[Row]:
     """Train each entry of `mixers` on `task`, and return a row with the `accuracy` for each seed and length.
 
         ssmjax.probe("parity", mixers=["exclusive", "mine.py:Mine,attention"], seeds=3)
 
-    An entry is a value of `model.mixers`, and the default is every built-in mixer. Each seed is reported at the best of
-    `rates`, chosen on other rows than the test's. `settings` takes the keys of `--set`. `out` keeps a run for each
-    trial, and the same call then goes on where it stopped. A signal takes its usual effect once the trial is saved.
+    An entry is a value of `model.mixers`, and the default is every built-in mixer. The models get one head size, and
+    `match` is as for `sweep`. Each seed is reported at the best of `rates`, or of a search, chosen on other rows than
+    the test's. `settings` takes the keys of `--set`, and `vary` lists values for them. `plot` is a file for accuracy
+    against length or, with `vary`, against the state's bytes. `out` keeps a run for each trial, and the same call then
+    goes on where it stopped. A signal takes its usual effect once the trial is saved.
     """
     if task not in PROBES:
         raise unknown("probe", task, PROBES)
     reporter = reporter or Reporter()
     changes = recipes.changes(settings)
-    defaults = probe_defaults(task, published)
+    is_fair = out is None or _began_fair(task, folders.for_trials(out))
+    defaults = probe_defaults(task, published, is_fair)
     base = recipes.load_recipe(defaults.recipe, changes)
-    stage = base.stages[0]
     grid = build(_Grid, {"seeds": seeds, "rates": rates, "lengths": lengths})
-    rates = list(dict.fromkeys(grid.rates)) or [stage.optimizer.learning_rate]
-    lengths = sorted({stage.seq_len, *(grid.lengths or defaults.lengths or (n * stage.seq_len for n in (2, 4, 8)))})
-    if base.data.paths or base.data.validation_paths or stage.paths:
-        raise UserError("A probe draws its own data. Leave the paths out.")
-    if base.model.get("mixers") or "model.recurrence" in changes:
-        raise UserError("A probe takes its mixers from --mixers, and not from the settings. Name them there.")
-    if stage.objective["name"] != task:
-        raise UserError(f"The objective of this probe is {task}. Leave that setting out.")
-    objective = cast(Probe, build_objective(stage))
-    for length in lengths:
-        objective.check_length(length)
-    models = _models(base, mixers, defaults.mixer_options, max(lengths))
-    scorer = _Accuracy(objective, lengths, keeps_context="context" in base.model)
-    recipe = dataclasses.asdict(recipes.change(base, {"data.tokenizer": f"ids:{objective.vocabulary_size}"}))
+    design = Design(task, base, defaults.mixer_options, grid.lengths or defaults.lengths, is_fair)
+    models = design.models(mixers, vary or {}, changes)
+    figure = _figure_path(task, plot, out if vary else None)
+    rate = base.stages[0].optimizer.learning_rate
+    is_rate_given = any(key.endswith("optimizer.learning_rate") for key in changes)
+    fixed_rates = list(dict.fromkeys(grid.rates)) or ([rate] if is_rate_given or not is_fair else [])
+    searches = {
+        (model.name, seed): _search(fixed_rates, rate)
+        for model in models
+        for seed in range(base.seed, base.seed + grid.seeds)
+    }
+    if not is_fair:
+        reporter.warn(
+            f"{out} goes on with the unmatched sizes and fixed rate that it began with. A new --out is fairer."
+        )
+    recipe = dataclasses.asdict(base)
     recipe["model"].pop("mixer_options", None)  # each model gets those that it has
+    scorer = Accuracy(design.lengths, "context" in base.model or "model.context" in (vary or {}), {})
 
     with (
         tempfile.TemporaryDirectory() if out is None else nullcontext(out) as folder,
         ThisProcess(Stop(None), reporter) as pool,
     ):
         study = Study(recipe, folders.for_trials(folder), scorer)
-        rows = _at_best_rates(study, task, models, range(base.seed, base.seed + grid.seeds), rates, pool)
+        decision = match_sizes(models, study, match, pool) if match and is_fair else None
+        try:
+            rows = _at_best_rates(study, scorer, {model.name: model for model in models}, searches, pool)
+        finally:
+            if decision and folders.stored_runs(study.out):
+                matching.store(decision, study)
         stopped_by = pool.stopped_by
     if stopped_by:
         reporter.note(f"Stopped by {stopped_by}." + (" The same command goes on from here." if out else ""))
         signal.raise_signal(signal.Signals[stopped_by])
         raise KeyboardInterrupt  # the caller's handler has returned, and there is no whole result to give
+    probe_results.add_statistics(rows)
+    if figure:
+        _draw(rows, "state" if vary else "length", figure, reporter)
+    elif vary:
+        reporter.note("To draw accuracy against the state's bytes, add --plot FILE. It needs ssmjax's [plot] extra.")
     return rows
 
 
+def _began_fair(task: str, out: Path) -> bool:
+    own = [manifest for name, manifest in folders.stored_runs(out).items() if name.startswith(f"{task}-")]
+    return all(manifest.release >= _FIRST_FAIR_RELEASE for manifest in own)
+
+
+def _search(fixed_rates: Sequence[float], rate: float) -> tuning.Search:
+    if fixed_rates:
+        return tuning.Search(fixed_rates, perfect=_PERFECT, most_extensions=0)
+    return tuning.Search([rate, 2 * rate, rate / 2], perfect=_PERFECT, most_extensions=_MOST_EXTENSIONS)
+
+
 def _at_best_rates(
-    study: Study, task: str, models: Mapping[str, Row], seeds: range, rates: Sequence[float], pool: Pool
+    study: Study,
+    scorer: Accuracy,
+    models: Mapping[str, Model],
+    searches: Mapping[tuple[str, int], tuning.Search],
+    pool: Pool,
 ) -> list[Row]:
-    """One round for each rate. A model and seed that has got everything right takes no further part."""
-    tried: dict[tuple[str, int], list[list[Row]]] = {(mixers, seed): [] for mixers in models for seed in seeds}
-    for rate in rates:
-        imperfect = [key for key, results in tried.items() if 1 not in map(probe_results.merit, results)]
-        trials = [_trial(task, mixers, seed, rate, models[mixers]) for mixers, seed in imperfect]
-        for trial, result in run_trials(study, trials, pool) if trials else ():
+    """A round tries one rate for each model and seed, so that one which gets everything right stops at once."""
+    tried: dict[tuple[str, int, float], list[Row]] = {}
+    while wanted := [(*key, rate) for key, search in searches.items() for rate in search.wanted()[:1]]:
+        trials = [models[name].trial(seed, rate) for name, seed, rate in wanted]
+        keys = {trial.name: key for trial, key in zip(trials, wanted, strict=True)}
+        facts = {trial: models[name].facts(seed, rate) for trial, (name, seed, rate) in keys.items()}
+        this_round = dataclasses.replace(study, scorer=dataclasses.replace(scorer, facts=facts))
+        for trial, result in run_trials(this_round, trials, pool):
             if "error" in result:
                 raise UserError(result["error"])
-            rows = result["rows"]
-            mixers = trial.settings["model.mixers"]
-            tried[mixers, trial.seed].append(rows)
+            name, seed, rate = keys[trial.name]
+            rows = tried[name, seed, rate] = [row | {"group": name} for row in result["rows"]]
+            searches[name, seed].record(rate, -probe_results.merit(rows))
             scores = ", ".join(f"{row['accuracy']:.3f} at length {row['length']:,}" for row in rows)
-            pool.reporter.note(f"{mixers}, seed {trial.seed}, rate {rate}: {scores} (chance {rows[0]['chance']:.3f})")
-    return [row for results in tried.values() for row in max(results, key=probe_results.merit, default=[])]
+            pool.reporter.note(f"{name}, seed {seed}, rate {rate}: {scores} (chance {rows[0]['chance']:.3f})")
+        if pool.stopped_by:
+            return []
+    for (name, seed), search in searches.items():
+        if search.most_extensions and search.is_at_edge:
+            pool.reporter.warn(
+                f"The best rate of {name}, seed {seed}, is the last one tried: {search.best}. Try --rates."
+            )
+    return [row for key, search in searches.items() for row in tried[(*key, search.best)]]
 
 
-def _trial(task: str, mixers: str, seed: int, rate: float, model: Row) -> Trial:
-    name = re.sub(r"[^\w,]+", "_", mixers).replace(",", "+")[-150:]  # a plug-in's path may be long
-    varied = {"model.mixers": mixers, "optimizer.learning_rate": rate}
-    return Trial(f"{task}-{name}-seed{seed}-rate{rate}", varied, seed, model)
+def _figure_path(task: str, plot: str | Path | None, folder: str | Path | None) -> Path | None:
+    """Without a `plot`, the figure goes into `folder` if there is one, and if it can be drawn."""
+    if plot is not None:
+        figures.check(local_path(plot))
+        return local_path(plot)
+    can_draw = importlib.util.find_spec("matplotlib") is not None
+    return local_path(folder) / f"{task}-state.pdf" if folder is not None and can_draw else None
 
 
-def _models(base: Settings, mixers: Any, usual_options: Mapping[str, Any], longest: int) -> dict[str, Row]:
-    """For each list of mixers, the settings that follow from it."""
-    entries = mixers if isinstance(mixers, list | tuple) else [mixers]
-    stacks = [overrides.plain(entry, "model.mixers") for entry in entries or MIXERS]
-    if not all(stacks):
-        raise UserError("A list of mixers is empty. Name at least one, such as --mixers attention.")
-    plugins.trust({"model.mixers": stacks})
-    given = base.model.get("mixer_options", {})
-    everyone = [name for stack in stacks for name in stack]
-    if strangers := idle_options(everyone, given):
-        raise UserError(f"None of these mixers has {strangers[0]}. Correct it, or leave it out.")
-
-    # Only learned positions tie a run to the lengths that it is tested at.
-    reach = longest if base.model["name"] == "gpt" else base.stages[0].seq_len
-    models = {}
-    for stack in stacks:
-        built_in = [name for name in stack if name in MIXERS]
-        models[",".join(stack)] = {
-            "model.context": base.model.get("context", max(1024, reach)),
-            "model.depth": base.model.get("depth", max(2, len(stack))),
-            "model.mixer_options": options_for(built_in, usual_options) | options_for(stack, given),
-        }
-    return models
-
-
-def _reaching(model: Any, length: int) -> LanguageModel:
-    return dataclasses.replace(model, context=max(model.context, length)) if "context" in model.adjustable else model
-
-
-@dataclasses.dataclass(frozen=True)
-class _Accuracy(Scorer):
-    """Its `rows` have the accuracy at each length. They are kept in the trial's folder."""
-
-    objective: Probe
-    lengths: list[int]
-    keeps_context: bool  # the user has chosen one, which the lengths must fit in
-
-    def check(self, experiment: Experiment) -> None:
-        longest = max(self.lengths)
-        model = experiment.model if self.keeps_context else _reaching(experiment.model, longest)
-        model.check_window(longest)
-
-    def callbacks(self, run: Path) -> list[Callback]:
-        return [_Outdate(run / probe_results.NAME)]
-
-    def score(self, trial: Trial, summary: Summary, reporter: Reporter) -> dict[str, Any]:
-        ((task, totals),) = summary.stages.items()
-        if skipped := totals["skipped"]:
-            reporter.warn(f"{trial.name} withheld {skipped:,} updates that were not finite. Try a lower rate.")
-        facts = {"task": task, "mixers": trial.settings["model.mixers"], "seed": trial.seed}
-        facts["learning_rate"] = trial.settings["optimizer.learning_rate"]
-        with suppress(OSError, UserError):  # they can be worked out again
-            rows = probe_results.read(summary.run)
-            if [row["length"] for row in rows] == self.lengths:
-                return {"rows": [row | facts for row in rows]}
-
-        trained = load(summary.run)
-        facts |= {"trained_length": trained.settings.stages[0].seq_len, "chance": self.objective.chance}
-        rows = [facts | {"length": length} for length in self.lengths]
-        for row in rows:
-            model = _reaching(trained.model, row["length"])
-            for key, purpose in _PURPOSES.items():
-                batches = self.objective.test_batches([trial.seed, purpose], row["length"])
-                scores = score(model, self.objective, trained.params, batches, HeldOut(), reporter)
-                row[key] = scores["accuracy"]["value"]
-        write_atomically(summary.run / probe_results.NAME, json.dumps(rows).encode() + b"\n")
-        return {"rows": rows}
-
-
-class _Outdate(Callback):
-    """A trial that is given more steps loses its old results before it takes any."""
-
-    def __init__(self, results: Path) -> None:
-        self._results = results
-
-    def needs_weights(self, step: int) -> bool:
-        return False
-
-    def on_stage(self, training: Training) -> AbstractContextManager[Any]:
-        self._results.unlink(missing_ok=True)
-        return nullcontext()
+def _draw(rows: Sequence[Row], kind: str, path: Path, reporter: Reporter) -> None:
+    # A figure by length tells its curves apart by their runs.
+    panels = probe_figures.panels([row | {"run": row["seed"]} for row in rows], kind)
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        write_atomically(path, figures.draw(panels, path.suffix))
+    except OSError as error:  # the table is still worth having
+        reporter.warn(f"{path} could not be written: {error.strerror}. Give --plot another file.")
+    else:
+        reporter.note(f"Drew {path}.")

@@ -12,6 +12,8 @@ _SMALL: dict[str, dict[str, Any]] = {
     "copying": {"steps": 1000},
     "induction": {"steps": 600, "batch_size": 32},
 }
+# bf16 rounds away what some mixers track, and sizes are matched by the MLP, so every block needs one.
+_FAIR = {"precision": "fp32", "model.without_mlp": []}
 _SIZES = ("seq_len", "model.width", "batch_size", "steps")
 # Those sizes, the objective's settings, and the lengths to test at.
 _PUBLISHED: dict[str, tuple[tuple[int, ...], dict[str, int], tuple[int, ...]]] = {
@@ -26,11 +28,12 @@ _PUBLISHED: dict[str, tuple[tuple[int, ...], dict[str, int], tuple[int, ...]]] =
 
 class ProbeDefaults(NamedTuple):
     recipe: dict[str, Any]  # it lacks its mixers
-    mixer_options: dict[str, int]  # for the built-in mixers, whose own defaults are meant for wider models
+    mixer_options: dict[str, int]  # for every mixer that has them: its own defaults are meant for wider models
     lengths: tuple[int, ...]  # to test at; none: multiples of the trained one
 
 
-def probe_defaults(task: str, published: bool) -> ProbeDefaults:
+def probe_defaults(task: str, published: bool, is_fair: bool = True) -> ProbeDefaults:
+    """A folder that was begun before probes were fair goes on without `_FAIR`."""
     optimizer = {"name": "muon", "learning_rate": 0.01, "beta2": 0.99, "clip": 1.0}
     optimizer["skip_limit"] = 2**31  # a rate that diverges is a result, and must not end the other trials
     stage = {"name": task, "objective": {"name": task}, "batch_size": 16, "seq_len": 32}
@@ -41,9 +44,9 @@ def probe_defaults(task: str, published: bool) -> ProbeDefaults:
         "save": {"keep": 1, "keep_best": False},
         "samples": {"tokens": 0},
     }
-    overrides.merge(recipe, _SMALL[task])
+    overrides.merge(recipe, _SMALL[task] | (_FAIR if is_fair else {}))
     if not published:
         return ProbeDefaults(recipe, {"state_size": 32, "head_size": 64 if task == "recall" else 16}, ())
     sizes, objective, lengths = _PUBLISHED[task]
     overrides.merge(recipe, dict(zip(_SIZES, sizes, strict=True)) | {"objective": objective})
-    return ProbeDefaults(recipe, {}, lengths)
+    return ProbeDefaults(recipe, {"head_size": 64} if is_fair else {}, lengths)

@@ -1,21 +1,30 @@
 import itertools
 import json
+import math
 import signal
 from contextlib import nullcontext
+from pathlib import Path
 
 import numpy as np
 import pytest
 
 import ssmjax
+from ssmjax import arrays
 from ssmjax.data.feeds import Layout
+from ssmjax.experiments import figures, probe_figures
+from ssmjax.experiments.measuring import state_bytes
+from ssmjax.experiments.trials import Findings, Study
+from ssmjax.models.registry import build_model
 from ssmjax.objectives.probes import PROBES, UNSCORED, ProbeFeed
-from tests.support import assert_same_run, finish, flags, manual_example, start, wait_until
+from ssmjax.settings.probes import probe_defaults
+from ssmjax.settings.recipes import load_recipe
+from tests.support import assert_same_run, finish, flags, losses, manual_example, start, wait_until
 
-TINY = {"model.depth": 1, "model.width": 8, "steps": 4, "seq_len": 8, "objective.test_rows": 64, "precision": "fp32"}
+TINY = {"model.depth": 1, "model.width": 8, "steps": 4, "seq_len": 8, "objective.test_rows": 64}
 
 
 def tiny(out=None, settings=None, **options):
-    options = {"mixers": ["linear"], "lengths": [16]} | options
+    options = {"mixers": ["linear"], "lengths": [16], "rates": [0.01]} | options
     return ssmjax.probe("parity", settings=TINY | (settings or {}), out=out, **options)
 
 
@@ -87,14 +96,14 @@ def test_each_seed_is_reported_at_the_rate_that_validation_rows_choose(tmp_path,
             json.dumps([it | {"accuracy": scores[0], "validation_accuracy": scores[1]} for it in stored])
         )
     table = [line.split() for line in cli(*arguments).out.splitlines()]
-    assert ["linear", "1", "0.03", "0.250", "0.250", "0.500"] in table
-    assert ["linear", "mean", "0.250", "0.250", "0.500"] in table
+    assert ["linear", "1", "0.03", "0.250", "0.250"] in table
+    assert ["linear", "2", "8", "0.250", "±", "0.000", "0.250", "±", "0.000", "0.500"] in table
     assert {(row["learning_rate"], row["accuracy"]) for row in ssmjax.compare([tmp_path])} == {(0.03, 0.25)}
 
 
 def test_kept_results_never_stand_for_other_settings(tmp_path):
     first = tiny(tmp_path)
-    (run,) = tmp_path.iterdir()
+    (run,) = tmp_path.glob("parity-*")
     (run / "probe.json").write_text("[{")
     assert tiny(tmp_path) == first
     assert [row["length"] for row in tiny(tmp_path, lengths=[8])] == [8]
@@ -124,7 +133,7 @@ def test_a_signal_ends_the_whole_probe_even_at_a_trials_last_step(tmp_path, step
             tiny(tmp_path / "stopped", seeds=2, reporter=Interrupting())
     finally:
         signal.signal(signal.SIGINT, earlier)
-    (run,) = (tmp_path / "stopped").iterdir()
+    (run,) = (tmp_path / "stopped").glob("parity-*")
     assert tiny(tmp_path / "stopped", seeds=2) == tiny(tmp_path / "whole", seeds=2)
     assert_same_run(run, tmp_path / "whole" / run.name)
 
@@ -149,6 +158,10 @@ def test_a_rate_that_diverges_does_not_end_the_others(caplog):
         (["parity", "--set", "data.paths=book.txt"], "its own data"),
         (["parity", "--mixers", "linear", "--set", "model.mixer_options.window=4"], "None of these mixers"),
         (["parity", "--mixers", "attention", "--set", "model.context=64"], "context"),
+        (["parity", "--vary", "seed=1,2"], "Use --seeds"),
+        (["parity", "--mixers", "linear", "--vary", "model.mixer_options.head_size=4,8"], "None of these mixers"),
+        (["parity", "--mixers", "linear", "--match", "paramters"], "Did you mean 'parameters'"),
+        (["parity", "--mixers", "linear", "--plot", "figure.txt"], "not a figure's name"),
         (["recall", "--lengths", "16"], "at least 24"),
         (["recall", "--set", "objective.symbols=4"], "different keys"),
         (["permutations", "--set", "objective.items=20"], "between 2 and 6"),
@@ -162,21 +175,21 @@ def test_mistakes_show_before_anything_trains(cli, tmp_path, arguments, message)
 @pytest.mark.slow
 def test_a_kept_probe_takes_a_longer_list_of_mixers_and_any_length(tmp_path):
     settings = {key: value for key, value in TINY.items() if key != "model.depth"} | {"objective.test_rows": 2}
-    ssmjax.probe("parity", mixers=["attention"], lengths=[8], settings=settings, out=tmp_path)
+    ssmjax.probe("parity", mixers=["attention"], rates=[0.01], lengths=[8], settings=settings, out=tmp_path)
     mixers = ["attention", "linear,linear,linear"]
-    rows = ssmjax.probe("parity", mixers=mixers, lengths=[1100], settings=settings, out=tmp_path)
+    rows = ssmjax.probe("parity", mixers=mixers, rates=[0.01], lengths=[1100], settings=settings, out=tmp_path)
     assert [row["length"] for row in rows] == [8, 1100] * 2
-    assert sorted(ssmjax.load(run).model.depth for run in tmp_path.iterdir()) == [2, 3]
+    assert sorted(ssmjax.load(run).model.depth for run in tmp_path.glob("parity-*")) == [2, 3]
 
 
 @pytest.mark.slow
-def test_a_plug_in_keeps_its_defaults_and_an_option_goes_where_it_belongs(tmp_path, monkeypatch):
+def test_an_option_goes_only_to_the_models_that_have_it(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     manual_example("decaying.py", tmp_path)
     mixers = ["decaying.py:Decaying", "linear,attention"]
     settings = {"model.width": 16, "model.depth": 2, "model.mixer_options.window": 4, "steps_per_call": 2}
     assert [row["mixers"] for row in tiny("out", settings, mixers=mixers, lengths=[8])] == mixers
-    options = [ssmjax.load(run).model.mixer_options for run in sorted((tmp_path / "out").iterdir())]
+    options = [ssmjax.load(run).model.mixer_options for run in sorted((tmp_path / "out").glob("parity-*"))]
     assert options == [{}, {"window": 4}]
 
 
@@ -184,7 +197,7 @@ def test_a_plug_in_keeps_its_defaults_and_an_option_goes_where_it_belongs(tmp_pa
 @pytest.mark.parametrize("task", PROBES)
 def test_the_published_sizes_train(task):
     settings = {"steps": 1, "batch_size": 1, "objective.test_rows": 1, "model.depth": 1}
-    rows = ssmjax.probe(task, mixers=["linear"], published=True, lengths=[256], settings=settings)
+    rows = ssmjax.probe(task, mixers=["linear"], published=True, rates=[0.01], lengths=[256], settings=settings)
     assert rows[0]["trained_length"] == {"parity": 40, "modular": 40, "permutations": 32, "copying": 4096}.get(
         task, 256
     )
@@ -192,8 +205,7 @@ def test_the_published_sizes_train(task):
 
 @pytest.mark.slow
 def test_parity_tells_the_exclusive_update_from_a_linear_one():
-    settings = {"precision": "fp32"}
-    rows = ssmjax.probe("parity", mixers=["exclusive", "linear"], rates=[0.01, 0.02], lengths=[256], settings=settings)
+    rows = ssmjax.probe("parity", mixers=["exclusive", "linear"], rates=[0.01, 0.02], lengths=[256])
     at_256 = {row["mixers"]: row["accuracy"] for row in rows if row["length"] == 256}
     assert at_256["exclusive"] > 0.9 and at_256["linear"] < 0.55
 
@@ -204,4 +216,71 @@ def test_the_command_saves_and_exits_as_a_signal_asks(tmp_path):
     wait_until(lambda: any(log.stat().st_size for log in tmp_path.glob("*/metrics.jsonl")), process)
     process.terminate()
     assert "goes on from here" in finish(process, -signal.SIGTERM)[1]
-    assert ssmjax.load(next(tmp_path.iterdir())).progress.step > 0
+    assert ssmjax.load(next(tmp_path.glob("parity-*"))).progress.step > 0
+
+
+@pytest.mark.slow
+def test_a_copy_of_a_built_in_mixer_ties_with_its_original(tmp_path):
+    (tmp_path / "copied.py").write_text((Path(ssmjax.__file__).parent / "models/mixers/mamba2.py").read_text())
+    mixers = ["mamba2", f"{tmp_path}/copied.py:Mamba2"]
+    # At this width its own defaults would give the copy other heads and a larger state.
+    original, copy = tiny(tmp_path / "out", {"model.width": 16}, mixers=mixers, lengths=[8])
+    for key in ("accuracy", "validation_accuracy", "parameters", "state_bytes"):
+        assert original[key] == copy[key]
+    assert original["verdict"] == copy["verdict"] == "tie"
+    first, second = (tmp_path / "out").glob("parity-*")
+    assert losses(first) == losses(second) and ssmjax.load(first).model.precision == "fp32"
+
+
+@pytest.fixture
+def pretended(monkeypatch):
+    """Trials that do not train. Validation rows favour a rate of 0.04, and the reported rows the lowest one."""
+    models = {}
+
+    def run(study, trial, reporter):
+        rate = trial.settings["optimizer.learning_rate"]
+        model = build_model(load_recipe(study.recipe, study.changes_of(trial)), 2)
+        models[trial.name] = model
+        row = {"length": 8, "trained_length": 8, "chance": 0.5, "test_rows": 64, "accuracy": 0.9 - rate}
+        row["validation_accuracy"] = 0.9 - abs(math.log2(rate / 0.04)) / 10
+        row |= {"parameters": arrays.count(model.plan()), "state_bytes": state_bytes(model, 8)}
+        return {"rows": [row | study.scorer.facts[trial.name]]}
+
+    monkeypatch.setattr(Study, "run", run)
+    monkeypatch.setattr(Study, "check", lambda *_, **__: Findings({}, "cpu", 1))
+    return models
+
+
+def test_the_default_search_goes_on_to_the_rate_that_validation_rows_choose(pretended):
+    (row,) = tiny(rates=[])
+    assert row["learning_rate"] == 0.04
+    assert [name.rpartition("rate")[2] for name in pretended] == ["0.01", "0.02", "0.005", "0.04", "0.08"]
+
+
+@pytest.mark.slow
+def test_varied_states_are_drawn_for_models_of_one_size(pretended, tmp_path):
+    vary = {"model.mixer_options.head_size": [4, 16]}
+    rows = tiny(None, {"model.width": 16}, mixers=["deltanet", "attention"], vary=vary, plot=tmp_path / "state.svg")
+    assert [row["group"] for row in rows] == ["deltanet, head_size=4", "deltanet, head_size=16", "attention"]
+    sizes = [row["parameters"] for row in rows]
+    assert max(sizes) < 1.03 * min(sizes) and any(row["matched"] for row in rows)
+    (panel,) = probe_figures.panels(rows, "state")
+    # A head's matrix, and three tokens of the convolution's input. Attention has a key and a value for 8 tokens.
+    assert figures.band(panel.groups["deltanet"])[0].tolist() == [4 * (16 * size + 3 * 48) for size in (4, 16)]
+    assert figures.band(panel.groups["attention"])[0] == pytest.approx([4 * 2 * 8 * 16], abs=4)
+    assert "State (bytes)" in (tmp_path / "state.svg").read_text()
+
+
+@pytest.mark.slow
+def test_a_folder_of_an_earlier_release_goes_on_with_its_own_settings(tmp_path):
+    recipe = probe_defaults("parity", published=False, is_fair=False).recipe
+    settings = TINY | {"model.mixers": "mamba2", "data.tokenizer": "ids:2"}
+    settings |= {"model.mixer_options": {"state_size": 32, "head_size": 16}, "model.context": 1024}
+    run = tmp_path / "parity-mamba2-seed0-rate0.01"
+    ssmjax.train(recipe, settings=settings, out=run)
+    stored = json.loads((run / "run.json").read_text())
+    (run / "run.json").write_text(json.dumps(stored | {"release": 2}))
+    tiny(tmp_path, {"steps": 6}, mixers=["mamba2"], rates=[], lengths=[8])
+    trained = ssmjax.load(run)
+    assert list(tmp_path.iterdir()) == [run] and trained.progress.step == 6
+    assert trained.model.without_mlp == ("mamba2",)

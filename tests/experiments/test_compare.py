@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 import ssmjax
-from ssmjax.experiments import curves, figures, measuring, probe_results
+from ssmjax.experiments import curves, figures, measuring, probe_figures
 from ssmjax.runs import groups, ranking, reader, scores
 from ssmjax.runs.trial_record import TrialRecord
 from tests.support import SMALL_DLM, SMALL_SSM
@@ -58,7 +58,7 @@ def test_the_fit_to_a_device_and_a_release_do_not_split_seeds():
 def test_a_probes_seeds_are_averaged_at_the_lengths_that_each_was_tested_at():
     tested = [("a", 8, 1.0), ("a", 64, 0.5), ("b", 8, 0.8), ("b", 256, 0.25)]
     same = {"task": "parity", "group": "linear", "chance": 0.5, "trained_length": 8}
-    (panel,) = probe_results.panels([same | {"run": run, "length": n, "accuracy": it} for run, n, it in tested])
+    (panel,) = probe_figures.panels([same | {"run": run, "length": n, "accuracy": it} for run, n, it in tested])
     np.testing.assert_allclose(
         figures.band(panel.groups["linear"]), [[8, 64, 256], [0.9, 0.5, 0.25], [0.02**0.5, 0, 0]]
     )
