@@ -164,6 +164,7 @@ def chat(
     system: Annotated[
         str | None, Option(metavar="TEXT", help="Instructions that come before the conversation.")
     ] = None,
+    tools: Annotated[str | None, Option(metavar="FILE", help="A JSON list of tools to offer the model.")] = None,
     max_tokens: options.MaxTokens = None,
     temperature: options.Temperature = None,
     top_k: options.TopK = None,
@@ -177,12 +178,13 @@ def chat(
     device: options.Device = None,
 ) -> None:
     """Talk to a model that has a chat format: an imported one, or one that `train chat` has taught."""
-    from ssmjax.cli.chat import converse  # it imports NumPy, which --help does not need
+    from ssmjax.cli.chat import converse, read_tools  # it imports NumPy, which --help does not need
 
     reported(ssmjax.use_device, device, on_demand=True)
     trained = reported(ssmjax.load, run, checkpoint=checkpoint, precision=precision)
     sampling = _sampling(locals())
-    converse(trained, [] if system is None else [{"role": "system", "content": system}], prompt, sampling)
+    opening = [] if system is None else [{"role": "system", "content": system}]
+    converse(trained, opening, prompt, sampling, tools and read_tools(tools))
 
 
 @commands.command()

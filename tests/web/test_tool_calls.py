@@ -131,3 +131,12 @@ def test_llama_cpp_gives_the_same_ids_for_the_prompts_and_the_replies(run, chat)
             ours = whole(chat, messages=messages, logprobs=True).logprobs.content
             assert [tokenizer.token_bytes(token) for token in reply] == [bytes(it.bytes) for it in ours]
             assert end in tokenizer.endings
+
+
+def test_the_terminal_offers_the_tools_of_a_file(run, cli, tmp_path):
+    (tools := tmp_path / "tools.json").write_text(json.dumps(TOOLS), "utf-16")
+    ask = ("chat", run, "--temperature", 0, "--prompt", "How many jars are on shelf 3?")
+    assert cli(*ask, "--tools", tools).out.strip() == CALL
+    assert cli(*ask).out.strip() == "Good day."
+    tools.write_text("count_jars")
+    assert "is not JSON" in cli(*ask, "--tools", tools, status=2).err
