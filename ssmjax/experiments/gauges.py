@@ -95,7 +95,7 @@ def gauges_for(study: Study, models: Mapping[str, Trial], kind: str, reporter: R
         raise UserError("--init-from fixes the model, so --match has nothing to adjust. Leave one of them out.")
     start_devices()
     with closing(_Stopwatch(reporter)) as stopwatch:
-        measure: Measure = {"parameters": _parameters, "state": _state, "seconds": stopwatch.seconds}[kind]  # type: ignore[assignment]
+        measure: Measure = {"parameters": _parameters, "state": _state, "seconds": stopwatch.seconds}[kind]
         gauges = {}
         mistakes = []
         for name, trial in models.items():

@@ -170,7 +170,7 @@ class Rounds:
     def _row(self, trial: Trial, role: str) -> Row:
         settings = {key: it for key, it in trial.settings.items() if key != self.tuned_key}
         facts = {"run": str(self.study.out / trial.name), "seed": trial.seed, "settings": settings}
-        blank = {"state": "unfinished", "error": None, "terms": {}} | dict.fromkeys(tables.SCORES)
+        blank: Row = {"state": "unfinished", "error": None, "terms": {}} | dict.fromkeys(tables.SCORES)
         return facts | self._row_of_record(trial, role) | blank
 
 
