@@ -26,10 +26,10 @@ def dashboard(
 
 @commands.command()
 def report(
-    run: options.Run,
+    run: Annotated[str, Argument(metavar="RUN", help="A run, or the folder of a sweep or a probe.")],
     out: Annotated[str | None, Option(metavar="FILE", help="The page.  [default: RUN/report.html]")] = None,
 ) -> None:
-    """Write a run's page as one HTML file."""
+    """Write the page of a run, a sweep or a probe as one HTML file."""
     print(ssmjax.report(run, out=out).path)
 
 

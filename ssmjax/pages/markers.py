@@ -43,6 +43,9 @@ def add_marker(run: Path, stage: Any, step: Any, label: Any) -> list[dict[str, A
         raise UserError(f"A marker's label is missing or too long. Give it 1 to {LONGEST_LABEL} characters.")
     with _WRITING:
         markers = read_markers(run)
+        kept = [(it["stage"], it["step"], it["label"].strip()) for it in markers]
+        if (stage, step, label.strip()) in kept and not damage(run):  # as after a double click
+            return markers
         if len(markers) >= MOST_MARKERS:
             raise UserError(f"A run can have {MOST_MARKERS} markers. Remove one first.")
         return _write(run, sorted([*markers, marker], key=lambda it: it["step"]))

@@ -1,4 +1,4 @@
-"""A run's page as one HTML file that needs no server and no network."""
+"""A page as one HTML file that needs no server and no network."""
 
 import base64
 import hashlib

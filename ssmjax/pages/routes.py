@@ -15,12 +15,13 @@ from starlette.routing import Route
 
 from ssmjax.pages import markers
 from ssmjax.pages.assets import POLICY, STATIC, plotly_script
+from ssmjax.pages.comparison import comparison
 from ssmjax.pages.ending import Ending
+from ssmjax.pages.folder_view import listing, named_runs
 from ssmjax.pages.identity import site_identity
 from ssmjax.pages.run_view import RunView
-from ssmjax.pages.speed import stage_speed
-from ssmjax.runs import groups, manifest
-from ssmjax.runs.reader import EXPORT, outline, runs_in, traits
+from ssmjax.runs import manifest
+from ssmjax.runs.reader import EXPORT
 from ssmjax.runs.safe_files import conform, own_file
 from ssmjax.web.guard import Refusal, json_response, read_json
 
@@ -59,9 +60,10 @@ def dashboard_routes(folder: Callable[[], Path], serving: bool = False) -> tuple
         place = (body.get(name) for name in ("stage", "step", "label"))
         return json_response(await asyncio.to_thread(markers.add_marker, run, *place))
 
-    async def group(request: Request) -> Response:
-        names = (await read_json(request)).get("runs")
-        return await _answering(lambda _: site.groups(conform(names, list[str], [])))(request)
+    async def compare(request: Request) -> Response:
+        body = await read_json(request)
+        names = conform(body.get("runs"), list[str], [])
+        return await _answering(lambda _: site.comparison(names, conform(body.get("by"), str)))(request)
 
     def for_this_site(answer: _Endpoint) -> _Endpoint:
         """A page that an earlier server on this port left open gets 205, Reset Content, and loads itself again."""
@@ -80,7 +82,7 @@ def dashboard_routes(folder: Callable[[], Path], serving: bool = False) -> tuple
         Route("/api/runs", for_this_site(_answering(site.runs))),
         Route("/api/progress", for_this_site(_answering(site.progress))),
         Route("/api/details", for_this_site(_answering(site.details))),
-        Route("/api/groups", for_this_site(group), methods=["POST"]),
+        Route("/api/comparison", for_this_site(compare), methods=["POST"]),
         Route("/api/markers", for_this_site(mark), methods=["POST", "DELETE"]),
     ]
     if serving:
@@ -132,8 +134,8 @@ class _Site:
 
     def runs(self, request: Request) -> dict[str, Any]:
         single = self._is_single()
-        found = {} if single else {it.relative_to(self._folder).as_posix(): it for it in runs_in(self._folder)}
-        runs = [{"name": name, **it} for name, path in found.items() if (it := _outline_if_readable(path))]
+        found = {} if single else named_runs(self._folder)
+        runs = [{"name": name, **it} for name, path in found.items() if (it := listing(path))]
         site = {"folder": self._folder.name, "identity": self.identity(), "single": single, "serving": self._serving}
         return site | {"runs": runs}
 
@@ -150,17 +152,8 @@ class _Site:
     def details(self, request: Request) -> dict[str, Any]:
         return self._view(self.find(request)).details()
 
-    def groups(self, names: list[str]) -> list[str]:
-        """The name of each run's group, among these runs."""
-        return [it["group"] for it in groups.group([(it, traits(self._named(it))) for it in names])]
+    def comparison(self, names: list[str], by: str | None) -> dict[str, Any]:
+        return comparison({name: self._named(name) for name in names}, by)
 
     def contents(self) -> dict[str, Any]:
         return self._view(self._folder).contents() | {"identity": self.identity()}
-
-
-def _outline_if_readable(run: Path) -> dict[str, Any] | None:
-    try:
-        found = outline(run)
-        return found | {"tokens_per_second": stage_speed(run, found)}
-    except OSError:  # one run that is being deleted must not take the list with it
-        return None

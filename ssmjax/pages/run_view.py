@@ -9,10 +9,11 @@ from typing import Any
 from safetensors import SafetensorError, safe_open
 
 from ssmjax.pages import figures
+from ssmjax.pages.comparison import probe_accuracies
 from ssmjax.pages.markers import damage, read_markers
 from ssmjax.pages.series import chart_series
 from ssmjax.pages.token_map import token_map
-from ssmjax.runs import manifest, metric_blocks, status
+from ssmjax.runs import manifest, metric_blocks, probe_results, status
 from ssmjax.runs.logs import SAMPLES
 from ssmjax.runs.metric_log import MetricLog
 from ssmjax.runs.profiles import NAME as PROFILE
@@ -54,18 +55,18 @@ class RunView:
                 shown |= chart_series(stage_log, buckets, first, last) | {"counters": sorted(stage_log.counters)}
         shown["tokens_per_second"] = shown["figures"].get("tokens_per_second")
         shown |= {"markers": read_markers(self._run), "markers_damage": damage(self._run)}
-        changes = [modified_at(self._run, name) for name in (manifest.NAME, SAMPLES, PROFILE)]
+        changes = [modified_at(self._run, name) for name in (manifest.NAME, SAMPLES, PROFILE, probe_results.NAME)]
         version = str([*changes, shown["snapshot"], shown["started_at"]])
         return shown | {"details_version": version}
 
-    def contents(self) -> dict[str, Any]:
+    def contents(self, buckets: int = _BUCKETS_WITHOUT_A_SERVER) -> dict[str, Any]:
         """All that a page needs without a server, with the latest stage first."""
-        latest = self.progress(buckets=_BUCKETS_WITHOUT_A_SERVER)
+        latest = self.progress(buckets=buckets)
         others = [it["name"] for it in latest["stages"] if it["name"] != latest["stage"]]
         return {
             "name": self._run.resolve().name,
             "taken_at": time.time(),
-            "progress": [latest, *(self.progress(name, buckets=_BUCKETS_WITHOUT_A_SERVER) for name in others)],
+            "progress": [latest, *(self.progress(name, buckets=buckets) for name in others)],
             "details": self.details(),
         }
 
@@ -78,6 +79,7 @@ class RunView:
             "parts": mapping(read_object(self._run, status.NAME).get("parts")) or self._stored_parts(snapshot),
             "samples": read_last_objects(self._run, SAMPLES, _MOST_SAMPLE_BYTES),
             "profiles": mapping(read_object(self._run, PROFILE).get("stages")),
+            "probe": probe_accuracies(self._run),
             "token_map": token_map(self._run, snapshot),
         }
 

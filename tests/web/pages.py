@@ -1,5 +1,7 @@
 """Reading what a page in the browser shows."""
 
+PHONE = {"viewport": {"width": 390, "height": 800}, "has_touch": True, "is_mobile": True}
+
 
 def chart(page, title):
     plot = page.locator(f'[data-chart="{title}"] .js-plotly-plot')
@@ -9,6 +11,10 @@ def chart(page, title):
 
 def traces(page, title):
     return chart(page, title).evaluate("plot => plot.data.map(({name, x, y}) => ({name, x, y}))")
+
+
+def in_view(page, title="Loss"):
+    return chart(page, title).evaluate("plot => plot.layout.xaxis.range")
 
 
 def until(page, condition):

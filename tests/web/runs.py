@@ -1,5 +1,6 @@
 """Run folders written line by line, for the tests of the dashboard."""
 
+import itertools
 import json
 import os
 import time
@@ -37,3 +38,29 @@ def write_running_run(run, log, **settings):
     (write_run(run, log, **settings) / "status.json").write_text('{"state": "running"}')
     os.utime(run / "status.json", (time.time() + 3600,) * 2)
     return run
+
+
+def write_trial(run, loss, steps=20, terms=None, objective="next_token", **settings):
+    """A run of 20 steps that is evaluated at its last. Its checkpoint has only the scores."""
+    log = lines(range(1, steps + 1), loss=loss, val_loss=lambda step: loss if step == 20 else None)
+    write_run(run, log, stages=[{"name": "main", "steps": 20, "objective": {"name": objective}}], **settings)
+    scores = {name: {"value": value} for name, value in ({"next_token": loss} | (terms or {})).items()}
+    totals = {"steps": steps, "tokens": 100 * steps, "seconds": steps / 4, "scores": scores}
+    (snapshot := run / f"snapshots/1-main-{steps}").mkdir(parents=True)
+    (snapshot / "progress.json").write_text(json.dumps({"stages": {"main": totals}}))
+    return run
+
+
+def write_probe(folder):
+    """`good` is right at every length, and `poor` only at the trained one. The lower rate is the better."""
+    for mixer, seed, rate in itertools.product(("good", "poor"), range(3), (0.01, 0.1)):
+        model = {"name": "stack", "mixers": [mixer]}
+        run = write_trial(folder / f"{mixer}-{seed}-{rate}", 1 + rate, model=model, seed=seed)
+        facts = {"task": "parity", "mixers": mixer, "seed": seed, "learning_rate": rate, "trained_length": 16}
+        accuracies = {16: 0.99, 32: 0.99 if mixer == "good" else 0.7, 128: 0.98 if mixer == "good" else 0.55}
+        rows = [
+            facts | {"length": length, "chance": 0.5, "accuracy": accuracy - rate - seed / 100}
+            for length, accuracy in accuracies.items()
+        ]
+        (run / "probe.json").write_text(json.dumps(rows))
+    return folder

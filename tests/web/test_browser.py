@@ -192,7 +192,7 @@ def test_html_stays_text(visit, tmp_path):
     page = visit(ssmjax.dashboard(tmp_path, port=0))
     page.get_by_label(f"Compare {name}").check()
     chart(page, "Loss").hover()
-    assert name in page.locator("[data-chart=Loss] .hoverlayer .legend").text_content()
+    assert name in page.locator("#tip .value").text_content()
     page.get_by_role("link", name=name).click()
     for place in (None, ssmjax.report(run).path):
         if place:

@@ -5,11 +5,10 @@ import pytest
 import ssmjax
 from ssmjax.pages import markers
 from tests.support import DATA
-from tests.web.pages import chart, figure, until
+from tests.web.pages import PHONE, chart, figure, in_view, until
 from tests.web.runs import append, lines, write_run, write_running_run
 
 pytestmark = pytest.mark.browser
-PHONE = {"viewport": {"width": 390, "height": 800}, "has_touch": True, "is_mobile": True}
 
 
 def focused(page):
@@ -22,10 +21,6 @@ def tab_to(page, name):
         if focused(page) == name:
             return
     raise AssertionError(f"Tab does not reach {name}.")
-
-
-def in_view(page, title="Loss"):
-    return chart(page, title).evaluate("plot => plot.layout.xaxis.range")
 
 
 def open_run(visit, run):

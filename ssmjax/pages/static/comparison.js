@@ -1,11 +1,14 @@
-// Several runs on the same charts, and the settings in which they differ. Runs that differ only in their seed are one line.
+// Several runs: their ranking, their curves and the settings in which they differ. Runs that differ only in their seed are one line.
 
+import { address, remember } from "./address.js";
 import { ChartGrid } from "./chart_grid.js";
-import { averaged, mapped, smoothed, statistics, throughput } from "./curves.js";
+import { averaged, mapped, smoothed, throughput } from "./curves.js";
 import { element, explained, fill, table } from "./dom.js";
-import { flatten, precise } from "./format.js";
+import { flatten } from "./format.js";
 import { seriesColour, seriesDash } from "./plot.js";
+import { ProbePanel } from "./probes.js";
 import { source } from "./source.js";
+import { Standings } from "./standings.js";
 import { band, dots, faint, line } from "./traces.js";
 
 const MOST_WITH_EXTREMES = 8;
@@ -43,18 +46,6 @@ function furthest(runs) {
   return finished.length ? finished : runs;
 }
 
-/** Each group's last validation loss, over the runs that have finished, best first. */
-function standings(groups) {
-  const scored = groups.map(({ name, runs }) => {
-    const losses = runs.filter((it) => it.state === "completed").map((it) => it.figures.val_loss?.value ?? NaN);
-    return { name, count: losses.length === runs.length ? `${runs.length}` : `${losses.length} of ${runs.length}`, ...statistics(losses) };
-  });
-  const rank = ({ mean }) => (Number.isFinite(mean) ? mean : Number.MAX_VALUE);
-  const rows = scored.sort((left, right) => rank(left) - rank(right)).map(({ name, count, mean, spread }) =>
-    [name, count, precise(mean) ?? "–", (Number.isFinite(mean) && precise(spread)) || "–"]);
-  return table(["Group", "Finished runs", "Last validation loss", "Standard deviation"], rows, 1);
-}
-
 /** A column for each group. What differs within one, as its seeds do, is left out. */
 function differences(names, settings) {
   const values = settings.map((some) => some.map((it) => new Map(flatten(it))));
@@ -62,7 +53,7 @@ function differences(names, settings) {
   const shared = keys.filter((key) => values.every((some) => new Set(some.map((it) => it.get(key))).size === 1));
   const rows = shared.map((key) => [key, ...values.map(([first]) => first.get(key) ?? "–")]);
   const differing = rows.filter(([, ...cells]) => new Set(cells).size > 1);
-  return differing.length ? table(["Setting", ...names], differing) : element("p.muted", "Their settings are the same.");
+  return differing.length ? table(["Setting", ...names], differing, Infinity, { stacks: true }) : element("p.muted", "Their settings are the same.");
 }
 
 export class Comparison {
@@ -70,8 +61,11 @@ export class Comparison {
   #charts;
   #differences = element("div.card.scroll.phases.differences");
   #settingsSection = element("section", element("h2", "Settings that differ"), this.#differences);
-  #standings = element("div.card.scroll.phases.standings");
-  #together = element("input", { type: "checkbox", checked: "" });
+  #stageName = address().get("stage");
+  #standings;
+  #probes;
+  #notes = element("div.stack");
+  #together = element("input", { type: "checkbox" });
   #togetherLabel = element("label", explained("Draws runs that differ only in their seed as one line."), this.#together, "Average seeds");
   #answers = new Map();
   #opened = new Set();
@@ -80,10 +74,23 @@ export class Comparison {
 
   constructor(refresh, signal) {
     this.#charts = new ChartGrid(CHARTS, { onZoom: refresh, kind: ".two" }, signal);
-    this.#stage = element("select", { onchange: () => this.#charts.reset() });
-    this.#together.onchange = refresh;
-    const controls = element("div.row", element("h2.grow", "Comparison"), this.#togetherLabel, element("label", "Stage", this.#stage), this.#charts.controls);
-    this.node = element("div", { hidden: "" }, element("section.stack", controls, this.#standings, this.#charts.node), this.#settingsSection);
+    this.#standings = new Standings(refresh);
+    this.#probes = new ProbePanel(signal);
+    this.#stage = element("select", { onchange: () => this.#chooseStage() });
+    this.#together.checked = address().get("seeds") !== "apart";
+    this.#together.onchange = () => {
+      remember({ seeds: this.#together.checked ? null : "apart" });
+      refresh();
+    };
+    const results = element("section.stack", element("h2", "Comparison"), this.#notes, this.#standings.node, this.#probes.node);
+    const controls = element("div.row", element("h2.grow", "Training"), this.#togetherLabel, element("label", "Stage", this.#stage), this.#charts.controls);
+    this.node = element("div", { hidden: "" }, results, element("section.stack", controls, this.#charts.node), this.#settingsSection);
+  }
+
+  #chooseStage() {
+    this.#stageName = this.#stage.value || null;
+    remember({ stage: this.#stageName });
+    this.#charts.reset();
   }
 
   /** Each run is its outline. Returns whether any log was only skimmed. */
@@ -93,7 +100,10 @@ export class Comparison {
     const stage = this.#offerStages(outlines);
     const [first, last] = this.#charts.range ?? [];
     const names = outlines.map((it) => it.name);
-    const labels = await this.#remembered("groups", [names, outlines.map((it) => it.started_at)], () => source.groups(names));
+    const { by } = this.#standings;
+    const version = [names, by, outlines.map((it) => [it.started_at, it.state, it.snapshot, it.scored_at])];
+    const results = await this.#remembered("results", version, () => source.comparison(names, by));
+    const labels = results.groups; // none for a probe's trial at a rate that was not chosen
     const runs = await Promise.all(
       outlines.map(async ({ name, state, started_at: started, updated_at: updated }, index) => {
         const hurry = this.#opened.has(name) ? null : "";
@@ -104,12 +114,16 @@ export class Comparison {
         return { ...progress, name, state, started, label: labels[index] };
       }),
     );
-    this.#togetherLabel.hidden = new Set(labels).size === labels.length;
+    this.#togetherLabel.hidden = new Set(labels).size === labels.length && !labels.includes(null);
     const together = !this.#togetherLabel.hidden && this.#together.checked;
-    const groups = [...Map.groupBy(runs, (it) => (together ? it.label : it.name))].map(([name, runs]) => ({ name, runs }));
+    const members = Map.groupBy(runs, (it) => (together ? it.label : it.name));
+    members.delete(null);
+    const groups = [...members].map(([name, runs]) => ({ name, runs }));
     this.shades = new Map(groups.flatMap(({ runs }, shade) => runs.map((it) => [it.name, shade])));
-    this.#standings.hidden = !together;
-    fill(this.#standings, standings(groups));
+    fill(this.#notes, results.notes.map((text) => element("p.notice", text)));
+    this.#notes.hidden = results.notes.length === 0;
+    this.#standings.show(results);
+    this.#probes.show(results.probes, [...new Set(labels)].filter((it) => it != null));
 
     const span = [0, Math.max(...runs.map(({ series }) => series.loss?.x.at(-1) ?? 0))];
     const lastSteps = outlines.map((run) => (stage ? run.stages.find((it) => it.name === stage)?.done : run.last.step) ?? 0);
@@ -130,10 +144,9 @@ export class Comparison {
   }
 
   #offerStages(runs) {
-    const kept = this.#stage.value;
     const names = [...new Set(runs.flatMap((run) => run.stages.map((stage) => stage.name)))];
     fill(this.#stage, element("option", { value: "" }, "each run's latest"), names.map((name) => element("option", { value: name, "data-key": name }, name)));
-    this.#stage.value = names.includes(kept) ? kept : "";
+    this.#stage.value = names.includes(this.#stageName) ? this.#stageName : "";
     return this.#stage.value || null;
   }
 }

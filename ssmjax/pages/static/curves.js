@@ -54,7 +54,7 @@ export function averaged(curves) {
   return { mean: { x, y: points.map((it) => it.mean) }, spread: points.map((it) => it.spread) };
 }
 
-export function statistics(values) {
+function statistics(values) {
   const mean = values.reduce((sum, it) => sum + it, 0) / values.length;
   return { mean, spread: Math.sqrt(values.reduce((sum, it) => sum + (it - mean) ** 2, 0) / (values.length - 1)) };
 }

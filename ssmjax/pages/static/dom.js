@@ -76,27 +76,15 @@ export function bar(fraction) {
   return element("span.bar", attributes, element("i", { style: `width:${percent}%` }));
 }
 
-/** Columns from `firstNumber` on are aligned as numbers. Rows that change places need `keys`. */
-export function table(headings, rows, firstNumber = Infinity, keys = []) {
-  const cells = (tag, values) => values.map((it, index) => element(index < firstNumber ? tag : `${tag}.number`, [it]));
-  const body = rows.map((row, index) => element("tr", { "data-key": keys[index] }, cells("td", row)));
-  return element("table", element("thead", element("tr", cells("th", headings))), element("tbody", body));
-}
-
-export function showTips() {
-  const tip = document.body.appendChild(element("div", { id: "tip", role: "tooltip", hidden: "" }));
-  const show = ({ target }) => {
-    const owner = target.closest?.("[data-tip]");
-    tip.hidden = !owner;
-    if (!owner) return;
-    tip.textContent = owner.dataset.tip;
-    tip.style.left = "0";
-    const { left, top, bottom } = owner.getBoundingClientRect();
-    const fitsBelow = bottom + tip.offsetHeight + 12 < innerHeight;
-    tip.style.left = `${Math.max(8, Math.min(left, innerWidth - tip.offsetWidth - 20))}px`;
-    tip.style.top = `${fitsBelow ? bottom + 6 : top - tip.offsetHeight - 6}px`;
-  };
-  addEventListener("mouseover", show);
-  addEventListener("focusin", show);
-  addEventListener("wheel", () => (tip.hidden = true), { passive: true });
+/**
+ * Columns from `firstNumber` on are aligned as numbers. Rows that change places need `keys`.
+ * On a narrow screen, a table of many columns is stacked: each cell stands under its own heading.
+ */
+export function table(headings, rows, firstNumber = Infinity, { keys = [], stacks = headings.length > 4 } = {}) {
+  const kind = (index) => (index < firstNumber ? "" : ".number");
+  const labels = headings.map((it) => it.dataset?.label ?? it);
+  const cell = (value, index) => element(`td${kind(index)}`, { "data-label": labels[index] }, [value]);
+  const head = element("tr", headings.map((it, index) => element(`th${kind(index)}`, [it])));
+  const body = rows.map((row, index) => element("tr", { "data-key": keys[index] }, row.map(cell)));
+  return element(stacks ? "table.stacks" : "table", element("thead", head), element("tbody", body));
 }

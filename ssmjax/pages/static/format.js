@@ -13,6 +13,9 @@ export const percent = measured((value) => `${value && Math.abs(value) < 5e-4 ? 
 export const milliseconds = measured((value) => (value < 0.1 ? (1000 * value).toPrecision(3) : whole(1000 * value)));
 export const bytes = measured((value) => (value < 1e9 ? `${whole(value / 1e6)} MB` : `${(value / 1e9).toFixed(2)} GB`));
 
+export const fixed = (value, digits) => (Number.isFinite(value) ? value.toFixed(digits) : null);
+export const withSpread = (mean, spread, digits) => fixed(mean, digits) && [mean, spread].map((it) => fixed(it, digits)).filter(Boolean).join(" ± ");
+
 export const precise = measured((value) => {
   const size = Math.abs(value);
   if (size === 0) return "0";
@@ -30,10 +33,36 @@ export const duration = measured((value) => {
 
 export const date = measured((seconds) => new Date(1000 * seconds).toLocaleString("en-GB", { dateStyle: "long", timeStyle: "long" }));
 
-/** Cut in the middle, because the names in a sweep differ at their ends. */
+/** Cut in the middle. Names that are shown together need `shortNames`. */
 export function shortened(text, most) {
   const letters = [...text];
   return letters.length > most ? [...letters.slice(0, most / 2), "…", ...letters.slice(1 - most / 2)].join("") : text;
+}
+
+const LETTERS_KEPT = { first: 8, before: 14, after: 8, last: 10 };
+
+/** A map to labels that differ as the names do. Those above `most` letters keep their ends, and where they part from others. */
+export function shortNames(names, most) {
+  const spelt = [...new Set(names)].map((name) => [...name]);
+  const tree = new Map();
+  const paths = spelt.map((letters) => {
+    let node = tree;
+    return [...letters, ""].map((letter) => {
+      const parent = node;
+      node = parent.get(letter) ?? parent.set(letter, new Map()).get(letter);
+      return parent;
+    });
+  });
+  const labels = spelt.map((letters, index) => {
+    if (letters.length <= most) return letters.join("");
+    const forks = paths[index].flatMap((node, place) => (node.size > 1 ? [place] : []));
+    if (forks.length === 0) return shortened(letters.join(""), most);
+    const { first, before, after, last } = LETTERS_KEPT;
+    const isKept = (place) => place < first || place >= letters.length - last || forks.some((fork) => place >= fork - before && place < fork + after);
+    return letters.map((letter, place) => (isKept(place) ? letter : isKept(place - 1) ? "…" : "")).join("");
+  });
+  const sharing = Map.groupBy(labels, (label) => label);
+  return new Map(spelt.map((letters, index) => [letters.join(""), sharing.get(labels[index]).length > 1 ? letters.join("") : labels[index]]));
 }
 
 /** Nested settings as [dotted name, text] pairs, spelt as `--set` takes them. */

@@ -1,7 +1,7 @@
 // A run's name, state, progress and stages.
 
 import { bar, element, explained } from "./dom.js";
-import { compact, date, duration, shortened, whole } from "./format.js";
+import { compact, date, duration, shortNames, shortened, whole } from "./format.js";
 import { report } from "./source.js";
 
 const STATES = {
@@ -23,7 +23,8 @@ export function fractionDone(stages) {
   return total("steps") ? total("done") / total("steps") : null;
 }
 
-export const runName = (name) => element("h1", { title: name }, shortened(name, 64));
+/** Whole, because its neighbours in a sweep may differ from it anywhere. */
+export const runName = (name) => element(name.length > 64 ? "h1.long" : "h1", name);
 
 export function heading(name, progress) {
   const { device, parameters, recipe, stages, state } = progress;
@@ -68,11 +69,12 @@ export function notices(progress) {
 }
 
 export function stageButtons({ stages, stage: shown }, choose) {
+  const labels = shortNames(stages.map((it) => it.name), 48);
   return stages.map(({ name, steps, done, train, frozen }) =>
     element(
       "button.stage",
       { "aria-pressed": name === shown, onclick: () => choose(name) },
-      element("span.row", element("b.grow", shortened(name, 48)), element("small", `${whole(done)} / ${whole(steps)}`)),
+      element("span.row", element("b.grow", labels.get(name)), element("small", `${whole(done)} / ${whole(steps)}`)),
       bar(done / steps),
       element("small", `Trains ${listed(train) || "every part"} · ${frozen.length ? `frozen: ${listed(frozen)}` : "nothing frozen"}`),
     ),

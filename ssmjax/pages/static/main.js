@@ -1,10 +1,12 @@
 // Chooses the theme and the page.
 
-import { element, fill, showTips } from "./dom.js";
+import { address } from "./address.js";
+import { element, fill } from "./dom.js";
 import { listPage } from "./list_page.js";
 import { loadPlotly } from "./plot.js";
 import { runPage } from "./run_page.js";
-import { awaitEnding, poll, source } from "./source.js";
+import { awaitEnding, poll, report, source } from "./source.js";
+import { showExplanations } from "./tips.js";
 
 function followTheme() {
   const root = document.documentElement;
@@ -34,7 +36,7 @@ let leaving = new AbortController();
 function show(site) {
   leaving.abort();
   leaving = new AbortController();
-  const run = site.single ? site.folder : new URLSearchParams(location.hash.slice(1)).get("run");
+  const run = site.single ? site.folder : address().get("run");
   const trail = site.single ? [] : [element("a", { href: "#" }, site.folder), run && ` / ${run}`];
   fill(document.getElementById("trail"), trail);
   document.title = `${run ?? site.folder} · ssmjax`;
@@ -43,8 +45,17 @@ function show(site) {
   loadPlotly(); // after the page has asked for its data
 }
 
+/** In a notebook's frame, a link to "#..." would lead to the notebook's own address. */
+function followInPlace(event) {
+  const link = event.target.closest("a[href^='#']");
+  if (!link || location.protocol !== "about:") return;
+  event.preventDefault();
+  location.hash = link.getAttribute("href");
+}
+
 followTheme();
-showTips();
+showExplanations();
+if (report) addEventListener("click", followInPlace);
 const starting = new AbortController();
 poll(async () => {
   const site = await source.runs();

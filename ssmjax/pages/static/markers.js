@@ -25,7 +25,8 @@ export class Markers {
   show(markers, canChange) {
     this.button.hidden = !canChange;
     const chips = markers.map(({ id, step, label }) => {
-      const onclick = () => this.#send("DELETE", { id }, this.#problem);
+      // By the second half of a double click, the next marker may have moved under the pointer.
+      const onclick = ({ detail }) => detail > 1 || this.#send("DELETE", { id }, this.#problem);
       const remove = canChange && element("button.quiet", { onclick, "aria-label": `Remove ${label}` }, "×");
       return element("span.marker", { "data-key": id }, element("span.muted", `${whole(step)} `), element("span", label), remove);
     });

@@ -3,11 +3,11 @@
 import { bar, element, fill, table } from "./dom.js";
 import { profileFigures } from "./figures.js";
 import { milliseconds, percent, whole } from "./format.js";
-import { Plot, colour, plain, seriesColour } from "./plot.js";
+import { Plot, colour, seriesColour } from "./plot.js";
 
 const SHARES = ["forward", "backward", "optimizer", "data", "sync", "unattributed"];
 const shade = (name) => (name === "unattributed" ? colour("muted") : seriesColour(SHARES.indexOf(name)));
-const BARS = { type: "bar", orientation: "h", hoverinfo: "text", textposition: "none" };
+const BARS = { type: "bar", orientation: "h", textposition: "none" };
 
 function breakdown({ shares = {}, step_seconds: seconds }) {
   const traces = SHARES.filter((name) => Number.isFinite(shares[name])).map((name) => {
@@ -21,7 +21,7 @@ function timeline({ timeline: events = [] }) {
   const traces = SHARES.flatMap((name) => {
     const own = events.filter((it) => it.direction === name);
     const place = { base: own.map((it) => 1000 * it.start), x: own.map((it) => 1000 * it.seconds), y: own.map((it) => it.lane) };
-    const hovertext = own.map((it) => plain(`${it.phase} · ${it.name} · ${milliseconds(it.seconds)} ms`));
+    const hovertext = own.map((it) => `${it.phase} · ${it.name} · ${milliseconds(it.seconds)} ms`);
     return own.length ? [{ ...BARS, ...place, name, hovertext, width: 0.8, marker: { color: shade(name), line: { width: 0 } } }] : [];
   });
   return { traces, layout: { barmode: "overlay", ...axes() } };

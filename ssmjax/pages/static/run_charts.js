@@ -27,7 +27,7 @@ const scaled = (series, factor) =>
 function notFinite({ series, not_finite: x }) {
   const top = Math.max(...(series.loss?.y ?? [1]));
   const marker = { color: colour("bad"), symbol: "x", size: 7 };
-  return x.length ? [{ name: "not finite", x, y: x.map(() => top), mode: "markers", marker, hoverinfo: "x+name" }] : [];
+  return x.length ? [{ name: "not finite", x, y: x.map(() => top), mode: "markers", marker, hovertext: "not finite" }] : [];
 }
 
 /** Each term with its own baselines, in one colour and one row of the legend. */
@@ -139,7 +139,7 @@ export const RUN_CHARTS = [
   {
     title: "Clipping",
     tip: "The share of nearby steps whose gradient was clipped. A cross is a step whose update was withheld.",
-    yaxis: () => ({ tickformat: ".0%", hoverformat: ".1%", range: [-0.05, 1.05] }),
+    yaxis: () => ({ tickformat: ".0%", range: [-0.05, 1.05] }),
     traces: ({ series }, smoothing) => {
       const x = series.skipped?.x.filter((_, index) => series.skipped.y[index]) ?? [];
       const marker = { color: colour("bad"), symbol: "x", size: 7 };

@@ -1,10 +1,12 @@
 // The page of one run, kept up to date.
 
+import { address, remember } from "./address.js";
 import { ChartGrid } from "./chart_grid.js";
 import { element, fill } from "./dom.js";
 import { stageFigures } from "./figures.js";
 import { heading, notices, runName, stageButtons } from "./header.js";
 import { Markers } from "./markers.js";
+import { ProbePanel } from "./probes.js";
 import { ProfilePanel } from "./profile.js";
 import { promptBox } from "./prompt.js";
 import { RUN_CHARTS } from "./run_charts.js";
@@ -14,7 +16,7 @@ import { ArchitecturePanel, SettingsPanel } from "./tables.js";
 import { TokenMapPanel } from "./token_map.js";
 
 export function runPage(run, name, { serving, identity }, signal) {
-  let chosenStage = null; // none follows the latest
+  let chosenStage = address().get("stage"); // none follows the latest
   let progress;
   let details;
   let detailsShown = {};
@@ -24,10 +26,11 @@ export function runPage(run, name, { serving, identity }, signal) {
   const stages = element("div.stages");
   const figures = element("div.card.figures");
   const markers = new Markers(run, () => refreshNow(), () => openMarker(charts.range ? (charts.range[0] + charts.range[1]) / 2 : Infinity), signal);
-  const handlers = { onZoom: () => refreshNow(), onClick: openMarker, onDoubleClick: () => markers.close() };
+  const handlers = { onZoom, onClick: openMarker, onDoubleClick: () => markers.close() };
   const charts = new ChartGrid(RUN_CHARTS, handlers, signal);
   const [profile, tokenMap] = [new ProfilePanel(signal), new TokenMapPanel(signal)];
   const [samples, architecture, settings] = [new SamplePanel(), new ArchitecturePanel(), new SettingsPanel()];
+  const probe = new ProbePanel(signal);
   const prompt = serving && promptBox(name, identity, signal);
   const hint = element("span.muted.grow");
   const controls = element("div.row", element("h2", "Training"), hint, charts.controls, markers.button);
@@ -51,6 +54,12 @@ export function runPage(run, name, { serving, identity }, signal) {
     chosenStage = progress.state === "running" && stage === progress.last.stage ? null : stage;
     markers.close();
     charts.reset();
+  }
+
+  function onZoom() {
+    // Steps mean something only within a stage, so a zoom names it even while the latest is followed.
+    remember({ stage: chosenStage ?? (charts.range && progress.stage) });
+    refreshNow();
   }
 
   async function showProgress() {
@@ -78,6 +87,7 @@ export function runPage(run, name, { serving, identity }, signal) {
     if (version !== detailsShown.version) details = await source.details(run);
     detailsShown = { version, stage };
     later.hidden = false;
+    probe.show(details.probe);
     profile.show(details.profiles[stage]);
     samples.show(details.samples);
     tokenMap.show(details.token_map);
@@ -96,7 +106,12 @@ export function runPage(run, name, { serving, identity }, signal) {
     const [first, last] = charts.range ?? [];
     const shownStage = progress?.stage;
     progress = await source.progress({ run, stage: chosenStage, first, last, hurry: progress ? null : "" });
-    if (charts.range && progress.stage !== shownStage) charts.reset();
+    const isKnown = progress.figures.loss !== undefined || progress.stages.some((it) => it.name === chosenStage);
+    if (chosenStage != null && !isKnown) {
+      choose(null); // the address names a stage that this run lacks
+      return 0;
+    }
+    if (charts.range && shownStage != null && progress.stage !== shownStage) charts.reset();
     await showProgress();
     await showDetails();
     if (progress.skimmed) return 0;
@@ -105,5 +120,5 @@ export function runPage(run, name, { serving, identity }, signal) {
 
   const refreshNow = poll(() => refresh().catch(showFailure), signal);
   const header = element("header.stack", title, remarks, stages, figures);
-  return element("div", header, prompt && prompt.node, chartSection, later);
+  return element("div", header, prompt && prompt.node, probe.node, chartSection, later);
 }

@@ -78,24 +78,35 @@ async function askOrRecall(path, query, recall) {
 
 /** `taken_at` marks progress that will not change any more. */
 function storedProgress({ progress, taken_at }, stage) {
-  const found = progress.find((it) => it.stage === stage) ?? progress[0];
+  const absent = stage == null ? {} : { stage, figures: {}, series: {}, not_finite: [], baselines: {}, counters: [] };
+  const found = progress.find((it) => it.stage === stage) ?? { ...progress[0], ...absent };
   return { ...found, taken_at, state: found.state === "running" ? "unfinished" : found.state };
 }
 
 /** A run as it may be shown when news of it has stopped. */
 export const outOfTouch = (run) => (run.state === "running" ? { ...run, state: "unknown" } : run);
 
+/** The report of a folder has, for each of its runs, what that run's own report would hold. */
+function reported(name) {
+  const found = report.runs ? report.runs.find((run) => run.name === name)?.contents : report;
+  if (!found) throw Object.assign(new Error("This report has no such run. Choose one from the list."), { status: 404 });
+  return found;
+}
+
+const asReported = ({ name, outline }) => ({ ...outline, name, state: outline.state === "running" ? "unfinished" : outline.state });
+
 export const source = report
   ? {
-      runs: async () => ({ folder: report.name, single: true, serving: false, runs: [] }),
-      progress: async ({ stage }) => storedProgress(report, stage),
-      details: async () => report.details,
+      runs: async () => ({ folder: report.name, single: !report.runs, serving: false, runs: report.runs?.map(asReported) ?? [] }),
+      progress: async ({ run, stage }) => storedProgress(reported(run), stage),
+      details: async (run) => reported(run).details,
+      comparison: async (runs, by) => report.comparisons.find((it) => it.by === by) ?? report.comparisons[0],
     }
   : {
       runs: askForSite,
       progress: (query) => askOrRecall("progress", query, (left) => storedProgress(left, query.stage)),
       details: (run) => askOrRecall("details", { run }, (left) => left.details),
-      groups: (runs) => ask("groups", {}, { method: "POST", body: JSON.stringify({ runs }) }),
+      comparison: (runs, by) => ask("comparison", {}, { method: "POST", body: JSON.stringify({ runs, by }) }),
       mark: (run, method, marker) => ask("markers", { run }, { method, body: JSON.stringify(marker) }),
     };
 

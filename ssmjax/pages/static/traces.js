@@ -13,8 +13,11 @@ export const dots = (name, curve, color, mode = "lines+markers") =>
 
 export const faint = (name, curve, color) => line(name, curve, color, { width: 1, opacity: 0.3, hoverinfo: "skip" });
 
-/** The area within `spread` of a curve. */
+export const errorBars = (spread, color) => ({ error_y: { type: "data", array: spread, color, thickness: 1.5, width: 5 } });
+
+/** The area within `spread` of a curve. One point has no area around it, so it gets a bar. */
 export function band(name, curve, spread, color) {
+  if (curve.x.length === 1) return line(name, curve, color, { hoverinfo: "skip", ...errorBars(spread, color) });
   const edge = (sign, more) =>
     line(name, { x: curve.x, y: curve.y.map((y, index) => y + sign * spread[index]) }, color, { mode: "lines", width: 0, hoverinfo: "skip", ...more });
   return [...edge(-1), ...edge(1, { fill: "tonexty", fillcolor: `${color}30` })];
