@@ -10,7 +10,7 @@ import pytest
 import tokenizers
 
 import ssmjax
-from ssmjax.convert.hf.families import FAMILIES
+from ssmjax.convert.hf.families import FAMILIES, read_model
 from ssmjax.data.tokenizers.definitions import byte_symbols, over_bytes
 from tests.convert.support import SMALL_GPT, SMALL_LLAMA, SMALL_MAMBA, export, publish, sentence_pieces, write_files
 from tests.convert.test_family_peers import ATTENTION, MAMBA, SCALED
@@ -104,6 +104,7 @@ def test_each_key_of_a_config_gives_the_logits_of_transformers_or_is_refused(kin
     saved = json.loads((tmp_path / "config.json").read_text())
     every_key = dict.fromkeys([*CHANGES, *FAMILIES[kind].harmless]) | every_key | saved
     compared, refused = set(), set()
+    loaded = {}  # most keys leave the model as it is, and the weights never change
     for key, value in every_key.items():
         configs = [saved | {key: other} for other in other_values(key, value)]
         if key in saved and key not in (*FAMILIES[kind].harmless, "num_heads"):  # transformers needs that one stated
@@ -111,13 +112,15 @@ def test_each_key_of_a_config_gives_the_logits_of_transformers_or_is_refused(kin
         for config in configs:
             write_files(tmp_path, {"config.json": config})
             try:
-                ours = ssmjax.load(tmp_path)
+                family, model = read_model(tmp_path / "config.json")
+                if (family.model_type, model) not in loaded:
+                    loaded[family.model_type, model] = ssmjax.load(tmp_path)
             except ssmjax.UserError:
                 refused.add(key)
                 continue
             theirs = AutoModelForCausalLM.from_pretrained(tmp_path, dtype=torch.float32)
             theirs.config.return_dict = True  # without which transformers cannot run some of these models
-            assert_same_logits(ours, theirs, f"{key}: {config.get(key, 'absent')}")
+            assert_same_logits(loaded[family.model_type, model], theirs, f"{key}: {config.get(key, 'absent')}")
             compared.add(key)
     assert compared >= {"use_cache", "rms_norm_eps" if "rms_norm_eps" in saved else "layer_norm_epsilon"}
     assert refused >= {"vocab_size", "is_causal", "attn_logit_softcapping"}
