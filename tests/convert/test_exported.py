@@ -98,7 +98,8 @@ def test_a_trained_run_is_shared_without_paths_and_used_like_a_run(cli, corpus, 
 
     first, second = ssmjax.compare([run, folder], data=corpus)
     # An export stands alone, under its own name, and is timed apart.
-    names = dict.fromkeys(("run", "group", "seed", "rank", "decoding_tokens_per_second", "mean"))
+    names = dict.fromkeys(("run", "group", "seed", "rank", "decoding_tokens_per_second", "mean", "terms"))
+    assert first["terms"]["next_token"] == second["terms"]["next_token"]  # the recall slice needs the run's counts
     assert first["verdict"] == second["verdict"] == "tie"
     assert first | names == second | names
     assert "--data" in cli("eval", folder, status=2).err
