@@ -1,6 +1,5 @@
 """`compare`, and the tables of groups that `sweep` and `probe` print too."""
 
-import statistics
 from collections.abc import Sequence
 from typing import Annotated
 
@@ -12,7 +11,6 @@ from ssmjax.cli import options, printing
 from ssmjax.cli.progress import reported
 from ssmjax.experiments import tables
 from ssmjax.experiments.tables import Row
-from ssmjax.runs import groups
 
 commands = typer.Typer()
 
@@ -26,7 +24,9 @@ def compare(
     plot: Annotated[str | None, Option(metavar="FILE", help="Draw a figure: a .png, .pdf or .svg.")] = None,
     figure: Annotated[
         str | None,
-        Option(metavar="KIND", help="Loss against tokens (the default), seconds or position. For probes: length."),
+        Option(
+            metavar="KIND", help="Loss against tokens (the default), seconds or position. For probes: length or state."
+        ),
     ] = None,
     by: Annotated[
         str | None, Option(metavar="TERM", help="Rank by this term of `eval`, not by the objective's main score.")
@@ -83,19 +83,3 @@ def print_tables(found: Sequence[tables.Table]) -> None:
         if table.title:
             print(f"{table.title}\n")
         printing.print_table(table.lines, table.alignments)
-
-
-def print_accuracies(headings: Sequence[str], lines: Sequence[tuple[Sequence[str], list[Row]]]) -> None:
-    """Each line has its labels, and then the mean of its rows at each length."""
-    lengths = sorted({row["length"] for _, rows in lines for row in rows})
-    table = [(*headings, *(f"at {length:,}" for length in lengths), "chance")]
-    for labels, rows in lines:
-        cells = {length: _accuracy(same) for length, same in groups.by(rows, lambda row: row["length"]).items()}
-        table.append((*labels, *(cells.get(length, "-") for length in lengths), f"{rows[0]['chance']:.3f}"))
-    printing.print_table(table, "<" + ">" * (len(table[0]) - 1))
-
-
-def _accuracy(rows: Sequence[Row]) -> str:
-    if "spread" in rows[0]:
-        return tables.statistic(rows[0], "accuracy", ".3f")
-    return f"{statistics.fmean(row['accuracy'] for row in rows):.3f}"
