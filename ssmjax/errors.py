@@ -9,6 +9,10 @@ class UserError(Exception):
     """A mistake in the input. The message is one line that names the cause and the remedy."""
 
 
+class DataError(UserError):
+    """One that was found while a run's data was read."""
+
+
 class RunError(Exception):
     """Work that was asked for correctly but could not finish, such as a save to a full disk."""
 
@@ -28,3 +32,11 @@ def blaming(source: object) -> Iterator[None]:
         yield
     except UserError as error:
         raise UserError(f"{source}: {error}") from error
+
+
+@contextmanager
+def blaming_data() -> Iterator[None]:
+    try:
+        yield
+    except UserError as error:
+        raise DataError(str(error)) from error

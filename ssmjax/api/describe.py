@@ -34,7 +34,9 @@ def describe(
     reporter = reporter or Reporter()
     folder = None if isinstance(source, TrainedModel) else run_at(source)
     if folder is None and not isinstance(source, TrainedModel):
-        recipe = recipes.load_recipe(recipes.read_recipe(source), settings or {})
+        from ssmjax.training.resolving import recipe_settings  # slow to import
+
+        recipe = recipe_settings(recipes.read_recipe(source), recipes.changes(settings))
         return _description(recipe, _vocabulary_size(recipe, reporter))
     if settings:
         raise UserError(f"The settings of the run {source} are fixed. Leave --set out.")

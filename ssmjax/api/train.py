@@ -19,12 +19,11 @@ from ssmjax.reporting import Reporter
 from ssmjax.runs.folder import RunFolder
 from ssmjax.settings import recipes
 from ssmjax.settings.schema import ServeSettings
-from ssmjax.training.announcing import announce
 from ssmjax.training.callback_list import AnyCallback, CallbackList, ProgressBar
 from ssmjax.training.clock import WorkClock
 from ssmjax.training.resolving import Start, prepare_to_resume, resolve, settings_to_resume
 from ssmjax.training.resuming import last_checkpoint
-from ssmjax.training.running import Summary, run_stages
+from ssmjax.training.running import Summary, announce, run_stages
 from ssmjax.training.stopping import Stop
 
 

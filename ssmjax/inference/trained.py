@@ -23,12 +23,11 @@ from ssmjax.inference.prefix_cache import PrefixCache
 from ssmjax.inference.sampling import REPLY_TOKENS, Sampling, complete, generate, reply, sampling_for
 from ssmjax.models.contract import Activations, LanguageModel
 from ssmjax.models.dlm.foresight import Rollout
-from ssmjax.models.registry import MODELS, model_settings
+from ssmjax.models.registry import check_named, model_settings
 from ssmjax.models.storage import cast_for_decoding
 from ssmjax.runs.folder import RunFolder, describe_run
 from ssmjax.runs.manifest import IMPORTED
 from ssmjax.runs.snapshots import Progress
-from ssmjax.settings import plugins
 from ssmjax.settings.schema import Settings
 
 Objects = Sequence[Mapping[str, Any]]
@@ -85,12 +84,7 @@ class TrainedModel:
         return folder.path
 
     def check_class(self) -> None:
-        """Its class is what the weights are run with, and a run or an export records only the name."""
-        if type(self.model) is not plugins.resolve("model", name := self.settings.model["name"], MODELS):
-            raise UserError(
-                f"This model's class, {type(self.model).__name__}, is not the {name} that its settings name. Make it "
-                "with ssmjax.new_model, naming that class as model.name, and give it the weights with with_params."
-            )
+        check_named(self.model, self.settings.model["name"])
 
     def sample(
         self,

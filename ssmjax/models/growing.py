@@ -12,11 +12,13 @@ import numpy as np
 
 from ssmjax import arrays
 from ssmjax.arrays import Params
+from ssmjax.errors import UserError
 from ssmjax.models.contract import LanguageModel
 from ssmjax.models.mixers.base import Mixer
 from ssmjax.models.mixers.options import options_for
 from ssmjax.models.mixers.registry import MIXERS, option_types, short_name
 from ssmjax.models.parameters import Parameter
+from ssmjax.models.registry import MODELS
 from ssmjax.settings import plugins
 
 
@@ -105,7 +107,7 @@ def _has_same_mixer(old: Any, new: Any, block: int) -> bool:
     if names[0] == names[1] or mixers[0].label == mixers[1].label != Mixer.label:
         return True
     first, second = (plugins.resolve("mixer", name, MIXERS) for name in names)
-    if not MIXERS.keys() >= set(names) and (descends(first, second) or descends(second, first)):
+    if not MIXERS.keys() >= set(names) and (_descends(first, second) or _descends(second, first)):
         return True
     # A copy under another label is known by its weights and its state.
     shapes = [_mixer_shapes(model, block) for model in (old, new)]
@@ -127,12 +129,31 @@ def _state_shapes(mixer: Any) -> dict[str, tuple[int, ...]]:
     return {jax.tree_util.keystr(path).replace("['mixer']", ""): leaf.shape for path, leaf in leaves}
 
 
-def descends(child: Any, parent: Any) -> bool:
+def name_to_train(source: LanguageModel, theirs: str, ours: str, is_chosen: bool) -> str:
+    """`ours`, a recipe's model, gives way to the source's, unless it is a subclass that the source is not."""
+    old, new = type(source), plugins.resolve("model", ours, MODELS)
+    if not is_chosen and _descends(old, new):
+        return theirs
+    if not isinstance(new, type) or _lineage(old) & _lineage(new):
+        return ours
+    if not is_chosen:
+        raise UserError(
+            f"--init-from holds a {theirs} model, but the recipe trains a {ours} one. Choose a recipe for that model."
+        )
+    if issubclass(new, tuple(MODELS.values())):
+        raise UserError(
+            f"--init-from holds a {theirs} model, whose weights mean nothing to a {ours} one. "
+            f"Set model to {theirs} or a subclass of it, or leave --init-from out to train a new model."
+        )
+    return ours
+
+
+def _descends(child: Any, parent: Any) -> bool:
     """As `issubclass`, but by name, because a run loads its own copy of a plug-in's file."""
-    return inspect.isclass(child) and inspect.isclass(parent) and parent.__name__ in lineage(child)
+    return inspect.isclass(child) and inspect.isclass(parent) and parent.__name__ in _lineage(child)
 
 
-def lineage(kind: type) -> set[str]:
+def _lineage(kind: type) -> set[str]:
     """The names of a class and of those that it builds on, without the abstract ones."""
     return {it.__name__ for it in kind.__mro__ if not inspect.isabstract(it)} - {"object", "ABC"}
 

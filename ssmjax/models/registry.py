@@ -1,6 +1,7 @@
 """Builds the model that a run's settings name."""
 
 import dataclasses
+from collections.abc import Collection
 from typing import Any
 
 from ssmjax.errors import UserError
@@ -49,6 +50,20 @@ def model_settings(settings: Settings, model: LanguageModel) -> dict[str, Any]:
     """The model's settings with every default written out, as a run stores them."""
     values = {name: value for name, value in dataclasses.asdict(model).items() if name not in _OF_THE_RUN}
     return {"name": str(settings.model["name"]), **values}
+
+
+def setting_names(name: str) -> Collection[str]:
+    """Those that the model of that name takes."""
+    return getattr(plugins.resolve("model", name, MODELS), "__dataclass_fields__", ())
+
+
+def check_named(model: LanguageModel, name: str) -> None:
+    """Its class is what the weights are run with, and a run or an export records only the name."""
+    if type(model) is not plugins.resolve("model", name, MODELS):
+        raise UserError(
+            f"This model's class, {type(model).__name__}, is not the {name} that its settings name. Make it "
+            "with ssmjax.new_model, naming that class as model.name, and give it the weights with with_params."
+        )
 
 
 def built_in_name(model: LanguageModel) -> str | None:

@@ -4,10 +4,12 @@ On the devices they are one more part beside the model's frozen ones, so they ar
 They never reach a checkpoint: the objective loads them again, and the run knows them by their hash.
 """
 
+import os
 import weakref
 from collections import defaultdict
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import asdict, dataclass, field, replace
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -31,6 +33,7 @@ class Loaded:
     model: LanguageModel | None
     weights: dict[str, np.ndarray]  # by dotted names that start with the entry's
     digest: str
+    folder: Path | None  # that a model was loaded from
 
 
 # Stages that have one teacher keep one copy of it.
@@ -51,8 +54,19 @@ def _load(name: str, given: Any) -> Loaded:
             "a model from ssmjax.load, an array, or nested dictionaries of arrays."
         )
     weights = {key: np.asarray(it, jax.dtypes.canonicalize_dtype(it.dtype)) for key, it in weights.items()}
-    loaded = Loaded(model, weights, arrays.digest(weights))
-    return _loaded.setdefault((model, loaded.digest), loaded)
+    folder = None if model is None else getattr(given, "path", None)
+    loaded = Loaded(model, weights, arrays.digest(weights), folder and folder.absolute())
+    return _loaded.setdefault((model, loaded.digest, loaded.folder), loaded)
+
+
+def located_options(objective: Objective, entries: Mapping[str, Loaded]) -> dict[str, Any]:
+    """Its options, with an absolute path in any that led to a teacher, so that the run resumes from any folder."""
+    folders = [entry.folder for entry in entries.values() if entry.folder]
+    options = asdict(objective)
+    for name, value in options.items():
+        if isinstance(value, str) and value and any(map(Path(value).absolute().is_relative_to, folders)):
+            options[name] = os.path.abspath(value) if os.path.exists(value) else value
+    return options
 
 
 @jax.tree_util.register_dataclass

@@ -104,7 +104,15 @@ class Manifest:
         before, after = _binding(self.settings), _binding(new.settings)
         # Settings that only one side has belong to another model or stage, which is named by itself.
         changed = [name for name in before if name in after and before[name] != after[name]]
+        changed = [name for name in changed if not self._locates_frozen_weights(name, before[name])]
         return list(dict.fromkeys(found + [_change(name, before[name], after[name]) for name in changed]))
+
+    def _locates_frozen_weights(self, setting: str, value: str) -> bool:
+        """A teacher may move, since the run knows it by its hash."""
+        option = re.fullmatch(r"stages\.(\w+)\.objective\.\w+", setting)
+        if not (option and any(re.fullmatch(rf"frozen \w+ of stage {option[1]}", name) for name in self.hashes)):
+            return False
+        return isinstance(path := json.loads(value), str) and Path(path).is_absolute()
 
 
 def _change(name: str, before: str, after: str) -> str:

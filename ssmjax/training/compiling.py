@@ -7,10 +7,11 @@ import jax
 
 from ssmjax.arrays import Params
 from ssmjax.hardware.peaks import model_operations
-from ssmjax.training.batches import Inputs
 from ssmjax.training.stage import Stage
 from ssmjax.training.stalls import Watch
-from ssmjax.training.step import TrainState
+from ssmjax.training.step import RepeatedInput, StepInput, TrainState
+
+Inputs = StepInput | RepeatedInput
 
 
 class CompiledSteps:

@@ -7,7 +7,7 @@ from contextlib import closing
 
 from ssmjax.data.run_data import RunData
 from ssmjax.data.tokenizers import Tokenizer
-from ssmjax.errors import UserError
+from ssmjax.errors import UserError, blaming_data
 from ssmjax.hardware import hosts
 from ssmjax.hardware.devices import describe_devices
 from ssmjax.models.kernel_choice import with_kernels
@@ -29,7 +29,8 @@ class Experiment:
     def __init__(self, settings: Settings, tokenizer: Tokenizer | None, reporter: Reporter) -> None:
         reads_text = any(build_objective(stage).reads_text for stage in settings.stages)
         self.reporter = reporter
-        self.data = RunData(settings, tokenizer, reads_text, reporter)
+        with blaming_data():
+            self.data = RunData(settings, tokenizer, reads_text, reporter)
         model = build_model(settings, self.data.tokenizer.vocabulary_size)
         self.model, self.kernels = with_kernels(model, settings, reporter.note, hosts.least)
         lines = [kernel.line for kernel in self.kernels if kernel.line]

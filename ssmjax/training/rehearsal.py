@@ -14,14 +14,14 @@ from ssmjax.reporting import Reporter
 from ssmjax.runs.snapshots import Progress
 from ssmjax.settings import recipes
 from ssmjax.settings.schema import Settings
-from ssmjax.training.batches import timed_batches
 from ssmjax.training.clock import WorkClock
 from ssmjax.training.compiling import CompiledSteps
 from ssmjax.training.experiment import Experiment
 from ssmjax.training.fitting import fit_to_memory
-from ssmjax.training.metrics import Line, Metrics
+from ssmjax.training.loop import timed_batches
 from ssmjax.training.stage import Stage
 from ssmjax.training.stalls import Watch
+from ssmjax.training.step_log import Line, Metrics
 
 
 class Rehearsal:

@@ -4,18 +4,19 @@ Each takes two steps. The first is quick and gives the settings, so that a mista
 """
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from ssmjax import arrays
 from ssmjax.arrays import Params
 from ssmjax.data.tokenizers import Tokenizer
-from ssmjax.errors import UserError, blaming
+from ssmjax.errors import DataError, UserError, blaming
 from ssmjax.hardware.devices import start_devices
 from ssmjax.inference.trained import TrainedModel
 from ssmjax.models.mixers.options import fit_recipe
-from ssmjax.models.registry import build_model
+from ssmjax.models.registry import build_model, setting_names
+from ssmjax.objectives.registry import build_objective
 from ssmjax.reporting import Reporter
 from ssmjax.runs import upgrading
 from ssmjax.runs.folder import RunFolder
@@ -25,8 +26,7 @@ from ssmjax.runs.snapshots import Frozen, Snapshots
 from ssmjax.settings import recipes
 from ssmjax.settings.schema import Settings
 from ssmjax.settings.validation import build
-from ssmjax.training import auto, budget, resuming
-from ssmjax.training.context import with_trained_context
+from ssmjax.training import auto, budget, resuming, untrained
 from ssmjax.training.experiment import Experiment
 from ssmjax.training.warm_start import warm_start
 
@@ -79,7 +79,8 @@ class Request:
         if source:
             settings, tokenizer, weights = warm_start(settings, source, self.changes, reporter)
         experiment = _experiment(settings, tokenizer, reporter, self.stored)
-        resuming.check_left_out(recipes.load_recipe(self.recipe, {}), experiment, weights)
+        whole_recipe = recipes.load_recipe(self.recipe, {})
+        untrained.check_stages(settings, whole_recipe, experiment.model, tuple(weights), reporter)
         manifest = experiment.manifest(self.name, {part: arrays.digest(values) for part, values in weights.items()})
         manifest = dataclasses.replace(manifest, built_in_recipe=self.recipe if self.is_built_in else None)
         return Start(experiment, manifest, weights, source.progress.part_steps if source else {})
@@ -107,16 +108,22 @@ def resolve(
         values = stored.built_in_recipe or values
     elif is_auto:
         values = auto.fitted_recipe(changes, reporter)
-    settings = recipes.load_recipe(values, changes, [stages] if isinstance(stages, str) else stages)
-    settings = fit_recipe(settings, values)
-    if is_new_model and (not stored or upgrading.fits_context(stored.release)):
-        settings = with_trained_context(settings, changes)
+    fits_context = is_new_model and (not stored or upgrading.fits_context(stored.release))
+    settings = recipe_settings(values, changes, [stages] if isinstance(stages, str) else stages, fits_context)
     if stored:
         stored_settings = build(Settings, stored.settings)
         settings = upgrading.command(settings, values, changes, stored.release)
         settings = budget.with_stored_steps(settings, stored_settings)
         settings = resuming.with_stored_warm_ups(settings, stored_settings, recipes.load_recipe(values, {}))
     return Request(name, values, is_built_in, changes, settings, stored)
+
+
+def recipe_settings(
+    recipe: dict[str, Any], changes: Mapping[str, Any], stages: Sequence[str] = (), fits_context: bool = True
+) -> Settings:
+    """With the user's `changes`, and what follows from those for the mixers' options and the context."""
+    settings = fit_recipe(recipes.load_recipe(recipe, changes, stages), recipe)
+    return _with_trained_context(settings, changes) if fits_context else settings
 
 
 def settings_to_resume(folder: RunFolder, changes: Mapping[str, Any]) -> Settings:
@@ -144,7 +151,7 @@ def _experiment(
 ) -> Experiment:
     try:
         experiment = Experiment(settings, tokenizer, reporter)
-    except UserError as error:
+    except DataError as error:
         if stored and stored.release < upgrading.RELEASE:
             raise UserError(
                 f"{error} If that is about data that has not changed, release {stored.release} read it by other "
@@ -155,3 +162,24 @@ def _experiment(
     if stored:
         experiment.data.recognise(stored.hashes, stored.release)
     return experiment
+
+
+def _with_trained_context(settings: Settings, changed: Collection[str]) -> Settings:
+    """A new model's context is the window that it is trained on. Beyond that, its text would quietly get worse.
+
+    A context that the user chose stays. So does a recipe's, as long as the recipe's windows do.
+    """
+    has_new_window = any(key.rpartition(".")[2] == "seq_len" for key in changed)
+    if "model.context" in changed or ("context" in settings.model and not has_new_window):
+        return settings
+    if "name" not in settings.model or not settings.stages:
+        return settings
+    if not all(build_objective(it).reads_text for it in settings.stages):
+        return settings
+    if "context" not in setting_names(settings.model["name"]):
+        return settings
+    window = max(it.seq_len for it in settings.stages)
+    if window == settings.model.get("context"):
+        return settings
+    fitted = dataclasses.replace(settings, model=settings.model | {"context": window})
+    return fitted if build_model(fitted, 1).is_limited_by_context() else settings

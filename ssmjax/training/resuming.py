@@ -1,12 +1,10 @@
-"""The rules for going on from earlier work: another run's weights, or this run's own checkpoint."""
+"""The rules for going on from a run's own checkpoint."""
 
 import dataclasses
-from collections.abc import Collection
 
 from ssmjax.errors import UserError
 from ssmjax.hardware import hosts
 from ssmjax.models.adapters import without_adapters
-from ssmjax.objectives.registry import build_objective
 from ssmjax.runs.folder import RunFolder
 from ssmjax.runs.manifest import Manifest
 from ssmjax.runs.snapshots import Checkpoint, Progress, Snapshots
@@ -15,43 +13,6 @@ from ssmjax.settings.validation import build
 from ssmjax.training.budget import check_budget, settle_ledger
 from ssmjax.training.experiment import Experiment
 from ssmjax.training.schedules import learning_rate_factor, planned_steps, replanned, shortened_warm_up
-from ssmjax.training.stage import trainable_parts
-
-
-def check_left_out(recipe: Settings, experiment: Experiment, given: Collection[str]) -> None:
-    """Leaving a stage out must not freeze random weights, nor quietly outdate the part that it once trained."""
-    model = experiment.model
-    stages = experiment.stages
-    running = [stage.settings.name for stage in stages]
-    trained = set(given)
-    for stage in stages:
-        own = set(trainable_parts(stage.settings, model, stage.objective))
-        if stage.settings.adapter_rank and own - trained and not experiment.settings.allow_untrained:
-            raise UserError(
-                f"Stage {stage.settings.name} puts adapters on {min(own - trained)}, which nothing has trained. "
-                "Give --init-from a run that has it, or leave adapter_rank out."
-            )
-        trained |= own
-    for absent in (stage for stage in recipe.stages if stage.name not in running):
-        objective = build_objective(absent)
-        parts = set(trainable_parts(absent, model, objective))
-        ready = set(given)
-        for stage in stages:
-            ready |= set(stage.trained_parts)
-            lacking = parts.intersection(stage.parts) - ready
-            if lacking and not experiment.settings.allow_untrained:
-                raise UserError(
-                    f"Stage {stage.settings.name} builds on {', '.join(sorted(lacking))}, which nothing has trained. "
-                    f"Give --init-from a run that has it, add --stage {absent.name}, or --set allow_untrained=true."
-                )
-        retrained = {part for stage in stages for part in stage.trained_parts}
-        beneath = retrained.intersection(objective.parts(model))
-        kept = parts.intersection(given) - retrained
-        if beneath and kept:
-            experiment.reporter.warn(
-                f"{', '.join(sorted(kept))} was trained on the old {', '.join(sorted(beneath))} and will no longer "
-                f"match. Add --stage {absent.name} to train it again."
-            )
 
 
 def check_same_run(folder: RunFolder, manifest: Manifest) -> None:

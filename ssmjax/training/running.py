@@ -1,6 +1,7 @@
-"""Takes a claimed run folder through its remaining stages, and says how it ended."""
+"""Takes a claimed run folder through its remaining stages, and tells the user how it begins and ends."""
 
 import functools
+import math
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -13,11 +14,12 @@ from ssmjax import arrays
 from ssmjax.callbacks import Callback
 from ssmjax.hardware import hosts
 from ssmjax.hardware.devices import explaining_failures
+from ssmjax.reporting import Reporter
 from ssmjax.runs.folder import RunFolder
-from ssmjax.runs.snapshots import Checkpoint
+from ssmjax.runs.manifest import Manifest
+from ssmjax.runs.snapshots import Checkpoint, Progress
 from ssmjax.runs.status import keeping_status
 from ssmjax.runs.writer import Writer
-from ssmjax.training.announcing import warn_if_worse_than_counting
 from ssmjax.training.budget import Budget, FixedSteps, Ledger
 from ssmjax.training.checkpointer import Checkpointer
 from ssmjax.training.clock import WorkClock
@@ -65,7 +67,7 @@ def run_stages(
         stopped_by = None if pace.is_finished() else stop.reason or "another process"
         set_status(state="stopped" if stopped_by else "completed", reason=stopped_by)
     if not stopped_by:
-        warn_if_worse_than_counting(progress, experiment.reporter)
+        _warn_if_worse_than_counting(progress, experiment.reporter)
     seconds = time.monotonic() - stop.started
     return Summary(folder.whereabouts(), stopped_by, seconds, progress.stages, signal=stop.signal)
 
@@ -110,3 +112,43 @@ def _facts(stages: Sequence[Stage]) -> dict[str, Any]:
             {"name": settings.name, "steps": settings.steps, "train": stage.trainable, "frozen": stage.frozen}
         )
     return {"parameters": arrays.count(stages[0].model.plan()), "parts": parts, "stages": described}
+
+
+def announce(experiment: Experiment, manifest: Manifest, folder: RunFolder, progress: Progress) -> None:
+    device = manifest.device
+    reporter = experiment.reporter
+    reporter.note(
+        f"{manifest.recipe}: {arrays.count(experiment.model.plan()):,} parameters on {device['count']} x "
+        f"{device['kind']} in {device['precision']}; {experiment.data}."
+    )
+    for stage in experiment.stages:
+        for note in stage.notes():
+            reporter.note(note)
+        if not experiment.settings.budget:
+            _note_long_stage(stage, reporter)
+    if (used := min(stage.placement.device_count for stage in experiment.stages)) < device["count"]:
+        reporter.warn(f"Only {used} of the devices will work. Make --batch-size a multiple of {device['count']}.")
+    if progress.position:
+        reporter.note(f"{folder.path} already holds stage {progress.stage} at step {progress.step:,}.")
+
+
+def _note_long_stage(stage: Stage, reporter: Reporter) -> None:
+    name = stage.settings.name
+    steps = stage.settings.steps
+    tuned = stage.settings.optimizer.decay_steps
+    if (share := stage.decay_factor(steps)) < 0.995:
+        reporter.note(f"The weight decay of stage {name} suits {tuned:,} steps, so {steps:,} get {share:.2g} of it.")
+    if tuned and steps > tuned and (epochs := steps / stage.feed.steps_an_epoch) > 4:
+        reporter.note(f"Stage {name} reads its text {epochs:,.0f} times. More text would help more than more steps.")
+
+
+def _warn_if_worse_than_counting(progress: Progress, reporter: Reporter) -> None:
+    scores = [stage["scores"]["next_token"] for stage in progress.stages.values() if "next_token" in stage["scores"]]
+    if scores and (unigram := scores[-1]["baselines"].get("unigram")):
+        loss = math.nan if scores[-1]["value"] is None else scores[-1]["value"]
+        if not loss <= unigram:
+            reporter.warn(
+                f"The held-out loss, {loss:.3f}, is worse than the unigram baseline, {unigram:.3f}, which only counts "
+                "tokens. If the training loss is high too, raise --steps or lower optimizer.learning_rate. "
+                "If it is low, the model has memorised its data: give it more."
+            )

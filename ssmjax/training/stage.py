@@ -3,7 +3,7 @@
 import functools
 import zlib
 from collections.abc import Callable
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import jax
@@ -13,7 +13,7 @@ from ssmjax import arrays
 from ssmjax.arrays import Batch, Params
 from ssmjax.data.feeds import Feed, Layout
 from ssmjax.data.run_data import RunData
-from ssmjax.errors import UserError
+from ssmjax.errors import UserError, blaming_data
 from ssmjax.hardware.hosts import own_copies, to_host
 from ssmjax.hardware.mesh import Placement, place
 from ssmjax.models.adapters import ADAPTERS, adapter_plan, merged
@@ -21,7 +21,7 @@ from ssmjax.models.contract import LanguageModel
 from ssmjax.models.parameters import Parameter, Plan, draw
 from ssmjax.models.storage import for_model, in_bf16, large_matrices
 from ssmjax.objectives.contract import Objective
-from ssmjax.objectives.frozen import OF_OBJECTIVE, Loaded, load_frozen, pack
+from ssmjax.objectives.frozen import OF_OBJECTIVE, Loaded, load_frozen, located_options, pack
 from ssmjax.objectives.registry import build_objective
 from ssmjax.settings.schema import OptimizerSettings, Settings, StageSettings
 from ssmjax.training.optimizers import Rates, build_optimizer, initial_state, peak_rate, without_rates
@@ -29,11 +29,6 @@ from ssmjax.training.schedules import decay_factor, in_steps, learning_rate_fact
 from ssmjax.training.selection import parts_of, select
 from ssmjax.training.sparse import on_used_rows, sparse_table
 from ssmjax.training.step import RepeatedInput, Step, StepInput, TrainState, build_step, repeat
-
-
-def trainable_parts(settings: StageSettings, model: LanguageModel, objective: Objective) -> tuple[str, ...]:
-    """The parts in which a stage trains something, or puts adapters."""
-    return parts_of(select(settings, model, objective)[0])
 
 
 # JAX compiles again for each new function, so runs that differ only in their rates, seed or steps share this one.
@@ -162,8 +157,8 @@ class Stage:
 
     @staticmethod
     def params(state: TrainState, frozen: Params) -> Params:
-        """All that it holds on the devices, as `trace`, `score` and `for_decoding` take it."""
-        return arrays.merge(frozen, state.params)
+        """The model's weights and any adapters, as it holds them on the devices."""
+        return arrays.merge(arrays.split(frozen, (OF_OBJECTIVE,))[1], state.params)
 
     def merged(self, weights: Params, params: Params) -> Params:
         """Plain host weights, as any model takes them: the checkpoint's `weights`, with what `params` has learned."""
@@ -269,9 +264,10 @@ def build_stage(settings: StageSettings, model: LanguageModel, data: RunData, ru
     of_objective = load_frozen(objective, model)
     for name, entry in of_objective.items():
         data.hashes[f"frozen {name} of stage {settings.name}"] = entry.digest
-    feed = objective.feed(settings, model, data, [*_entropy(settings, run), 0])
+    with blaming_data():
+        feed = objective.feed(settings, model, data, [*_entropy(settings, run), 0])
     return Stage(
-        settings=_written_out(settings, objective, feed, run),
+        settings=_written_out(settings, located_options(objective, of_objective), feed, run),
         run=run,
         model=model,
         objective=objective,
@@ -295,9 +291,9 @@ def _matrices_to_adapt(model: LanguageModel, chosen: tuple[str, ...]) -> dict[st
     return matrices
 
 
-def _written_out(settings: StageSettings, objective: Objective, feed: Feed, run: Settings) -> StageSettings:
+def _written_out(settings: StageSettings, options: dict[str, Any], feed: Feed, run: Settings) -> StageSettings:
     """With every default, and with epochs as steps."""
-    of_objective = {"name": str(settings.objective["name"]), **asdict(objective)}
+    of_objective = {"name": str(settings.objective["name"]), **options}
     settings = replace(settings, objective=of_objective, optimizer=settings.optimizer.written_out())
     if run.budget:  # which sets the steps itself
         return replace(settings, epochs=None)

@@ -17,13 +17,13 @@ from ssmjax.inference.trained import TrainedModel
 from ssmjax.models import growing
 from ssmjax.models.contract import LanguageModel
 from ssmjax.models.parameters import draw
-from ssmjax.models.registry import MODELS, build_model, model_settings
+from ssmjax.models.registry import build_model, model_settings, setting_names
 from ssmjax.objectives.chat import Chat
 from ssmjax.objectives.registry import build_objective
 from ssmjax.reporting import Reporter
-from ssmjax.settings import plugins, recipes
+from ssmjax.settings import recipes
 from ssmjax.settings.schema import Settings
-from ssmjax.training import drawn_weights
+from ssmjax.training import untrained
 
 
 def warm_start(
@@ -57,16 +57,17 @@ def warm_start(
             "Leave that setting out, or leave --init-from out to train a new model."
         )
     if will_train and not settings.allow_untrained:
-        drawn_weights.check_trained(found.missing, settings, model)
+        untrained.check_trained(found.missing, settings, model)
     is_changed = settings.model["name"] != source.settings.model["name"] or found.missing or found.dropped
     if is_changed or any(key.startswith("model.") for key in changes):
-        drawn_weights.report(found, model, reporter)
+        untrained.report(found, model, reporter)
     return settings, tokenizer, draw(arrays.unflatten(found.missing), settings.seed, arrays.unflatten(found.kept))
 
 
 def _with_model(settings: Settings, source: TrainedModel, changes: Mapping[str, Any]) -> Settings:
     """The source's model, with what the recipe may adjust, and then with all that the user has set."""
-    name = _model_name(settings, source, is_chosen="model.name" in changes)
+    theirs = source.settings.model["name"]
+    name = growing.name_to_train(source.model, theirs, settings.model.get("name", theirs), "model.name" in changes)
     model = json.loads(json.dumps(model_settings(source.settings, source.model)))
     for key, value in settings.model.items():
         if key != "name" and f"model.{key}" not in changes and _is_left_to_the_recipe(source, key, value):
@@ -74,31 +75,10 @@ def _with_model(settings: Settings, source: TrainedModel, changes: Mapping[str, 
     for key in ("recurrence", "mixers"):
         if f"model.{key}" in changes and source.model.block_mixers() and (names := settings.model[key]):
             model = growing.with_other_mixers(model, source.model, [names] if key == "recurrence" else names)
-    fields = getattr(plugins.resolve("model", name, MODELS), "__dataclass_fields__", ())
+    fields = setting_names(name)
     model = {"name": name} | {key: value for key, value in model.items() if key in fields}
     own = {key: value for key, value in changes.items() if key.startswith("model.") and key != "model.name"}
     return recipes.change(dataclasses.replace(settings, model=model), own)
-
-
-def _model_name(settings: Settings, source: TrainedModel, is_chosen: bool) -> str:
-    """A recipe's model gives way to the source's, unless it is a subclass that the source is not."""
-    theirs = source.settings.model["name"]
-    ours = settings.model.get("name", theirs)
-    old, new = type(source.model), plugins.resolve("model", ours, MODELS)
-    if not is_chosen and growing.descends(old, new):
-        return theirs
-    if not isinstance(new, type) or growing.lineage(old) & growing.lineage(new):
-        return ours
-    if not is_chosen:
-        raise UserError(
-            f"--init-from holds a {theirs} model, but the recipe trains a {ours} one. Choose a recipe for that model."
-        )
-    if issubclass(new, tuple(MODELS.values())):
-        raise UserError(
-            f"--init-from holds a {theirs} model, whose weights mean nothing to a {ours} one. "
-            f"Set model to {theirs} or a subclass of it, or leave --init-from out to train a new model."
-        )
-    return ours
 
 
 def _is_left_to_the_recipe(source: TrainedModel, key: str, value: Any) -> bool:

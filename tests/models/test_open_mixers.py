@@ -194,6 +194,8 @@ def test_a_recipes_plug_in_leaves_with_its_options(corpus, tmp_path):
     recipe = {"model": model, "stages": [{"name": "fit", "steps": 1}]}
     ssmjax.train(recipe, data=corpus, out=tmp_path / "run", settings=SMALL | SIZES | {"model.mixers": "linear"})
     assert json.loads((tmp_path / "run/run.json").read_text())["settings"]["model"]["mixer_options"] == {"window": 4}
+    described = ssmjax.describe(recipe, settings={"model.mixers": "linear"})
+    assert described["settings"]["model"]["mixer_options"] == {"window": 4}
 
 
 @pytest.fixture(scope="module")

@@ -39,6 +39,9 @@ def test_a_run_whose_data_reads_differently_today_serves_for_all_but_resuming(na
     before = history(run)
     with pytest.raises(ssmjax.UserError, match=r"release 1 read it by other rules.*--init-from"):
         ssmjax.resume(run, data=data)
+    with pytest.raises(ssmjax.UserError, match="memory") as refusal:
+        ssmjax.resume(copy_run("ssm", tmp_path / "other"), data=data_of("ssm"), settings={"memory": "1KB"})
+    assert "other rules" not in str(refusal.value)
     assert history(run) == before
 
     assert 0 < ssmjax.evaluate(run, data=stored.TEXT)["loss"] < 10

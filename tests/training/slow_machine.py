@@ -4,13 +4,13 @@ import dataclasses
 from time import sleep
 from types import SimpleNamespace
 
-from ssmjax.training import clock, compiling, metrics, stopping
+from ssmjax.training import clock, compiling, step_log, stopping
 
 
 def slow_machine(monkeypatch):
     """Set `compiling` to that many seconds, `pace` to a step's, or `suspended[step]` to a suspension during it."""
     machine = SimpleNamespace(now=0.0, used=0.0, pace=1.0, compiling=0, suspended={})
-    real_line, real_compile = metrics.Metrics._line, compiling.CompiledSteps._compile
+    real_line, real_compile = step_log.Metrics._line, compiling.CompiledSteps._compile
 
     def work(seconds):
         machine.now += seconds
@@ -32,6 +32,6 @@ def slow_machine(monkeypatch):
     monkeypatch.setattr(clock, "_tick", lambda reference: None)
     monkeypatch.setattr(stopping, "time", time)
     monkeypatch.setattr(clock.process, "command_started", None)
-    monkeypatch.setattr(metrics.Metrics, "_line", line)
+    monkeypatch.setattr(step_log.Metrics, "_line", line)
     monkeypatch.setattr(compiling.CompiledSteps, "_compile", compile_slowly)
     return machine

@@ -92,3 +92,14 @@ def test_patterns_that_leave_nothing_are_refused(settings, message, gpt, corpus,
     with pytest.raises(UserError, match=message):
         ssmjax.train("gpt-tiny", data=corpus, out=tmp_path / "run", init_from=gpt, settings=DECAYED | settings)
     assert not (tmp_path / "run").exists()
+
+
+@pytest.mark.parametrize(
+    ("second", "stages", "refusal"),
+    [({}, ["mlps"], r"builds on block_0\.mixer, which"), ({"adapter_rank": 2}, [], r"puts adapters on block_0\.mlp,")],
+)
+def test_a_stage_cannot_build_on_the_untrained_half_of_a_block(second, stages, refusal, corpus, tmp_path):
+    both = [{"name": "mixers", "train": ["block_*.mixer"]}, {"name": "mlps", "train": ["block_*.mlp"]} | second]
+    recipe = {"model": {"name": "gpt", "width": 16, "heads": 2, "depth": 1}, "stages": both}
+    with pytest.raises(UserError, match=refusal):
+        ssmjax.train(recipe, data=corpus, out=tmp_path / "run", stages=stages, settings=DECAYED)

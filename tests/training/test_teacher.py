@@ -144,6 +144,23 @@ def test_the_step_takes_the_teacher_as_an_argument_and_what_is_shared_only_once(
     assert needed <= programs[0].memory_analysis().argument_size_in_bytes < needed + 1000
 
 
+@pytest.mark.slow
+def test_a_teacher_is_found_from_any_folder_may_move_and_is_hidden_from_callbacks(distil, tmp_path, monkeypatch):
+    def keep_weights(training):
+        kept.append(jax.tree.map(np.array, training.params))
+        training.kept["weights"] = kept[-1]
+        training.stop()
+
+    kept = []
+    monkeypatch.chdir(tmp_path)
+    run = distil("run", {"objective.teacher": "teacher"}, callbacks=[keep_weights]).run
+    assert jax.tree.structure(kept[0]) == jax.tree.structure(ssmjax.load(run).params)
+    monkeypatch.chdir(run)
+    ssmjax.resume(run, callbacks=[stop_at_once])
+    moved = (tmp_path / "teacher").rename(tmp_path / "moved")
+    assert "distance" in ssmjax.resume(run, settings={"objective.teacher": str(moved)}).stages["match"]["scores"]
+
+
 def test_an_objectives_weights_count_against_the_memory(distil):
     with pytest.raises(UserError, match="memory"):
         distil("run", {"memory": "20MB", "objective.spare": 6_000_000})

@@ -1,4 +1,4 @@
-"""Tells the user which weights a warm start had to draw anew, and refuses to leave any of them untrained."""
+"""Refuses to build on weights that nothing has trained, and tells the user which ones a warm start drew anew."""
 
 import dataclasses
 import re
@@ -44,6 +44,49 @@ def check_trained(drawn: Planned, settings: Settings, model: LanguageModel) -> N
         drawn = _among(drawn, drawn.keys() - chosen)
     if drawn:
         raise UserError(f"No stage trains {_summary(drawn)}, drawn anew. Add a --stage that does. {_INSIST}")
+
+
+def check_stages(
+    settings: Settings, recipe: Settings, model: LanguageModel, given: Collection[str], reporter: Reporter
+) -> None:
+    """Neither adapters nor leaving out one of the `recipe`'s stages may freeze random weights. `given` are parts."""
+    running = {stage.name for stage in settings.stages}
+    absent = [stage for stage in recipe.stages if stage.name not in running]
+    trained = set(arrays.flatten(arrays.split(model.plan(), given)[0]))
+    for stage in () if settings.allow_untrained else settings.stages:
+        chosen, frozen = _selected(stage, model)
+        if stage.adapter_rank and (stuck := _among(chosen, chosen.keys() - trained)):
+            raise UserError(
+                f"Stage {stage.name} puts adapters on {_named(stuck, model)}, which nothing has trained. "
+                "Give --init-from a run that has it, or leave adapter_rank out."
+            )
+        trained |= chosen.keys()
+        for other in absent:
+            if stuck := _among(_selected(other, model)[0], frozen.keys() - trained):
+                raise UserError(
+                    f"Stage {stage.name} builds on {_named(stuck, model)}, which nothing has trained. "
+                    f"Give --init-from a run that has it, add --stage {other.name}, or --set allow_untrained=true."
+                )
+    for other in absent:
+        _warn_if_outdated(other, settings, model, given, reporter)
+
+
+def _warn_if_outdated(
+    absent: StageSettings, settings: Settings, model: LanguageModel, given: Collection[str], reporter: Reporter
+) -> None:
+    retrained = {part for stage in settings.stages for part in parts_of(_selected(stage, model)[0])}
+    beneath = retrained.intersection(build_objective(absent).parts(model))
+    kept = set(parts_of(_selected(absent, model)[0])).intersection(given) - retrained
+    if beneath and kept:
+        reporter.warn(
+            f"{', '.join(sorted(kept))} was trained on the old {', '.join(sorted(beneath))} and will no longer "
+            f"match. Add --stage {absent.name} to train it again."
+        )
+
+
+def _named(weights: Planned, model: LanguageModel) -> str:
+    """A part that is among them whole goes by its name alone."""
+    return _summary(weights, divided=parts_of(arrays.flatten(model.plan()).keys() - weights.keys()))
 
 
 def _remedy(stage: StageSettings, stuck: Planned, settings: Settings, model: LanguageModel) -> str:
