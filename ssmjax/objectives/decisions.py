@@ -32,6 +32,8 @@ class Decisions(DecisionFormat, ExampleObjective):
 
     score: Literal["sum", "mean"] = "sum"  # of a branch's log-probabilities
 
+    main_score = "log_loss"
+
     def example(self, record: dict[str, Any], tokenizer: Tokenizer, model: LanguageModel) -> Decision:
         decision = self.decision(record, tokenizer, model.context_limit())
         if decision.answer is None:

@@ -40,6 +40,7 @@ class Manifold(_OfTheDLM):
     balance: Fraction = 0.2  # the share of the target that Sinkhorn's assignments make up
 
     reads = ("manifold",)
+    main_score = "denoised_token"
     shortest_row = 3
 
     def __call__(self, model: Any, params: Params, batch: Batch, context: Context) -> tuple[Terms, State]:
@@ -102,6 +103,7 @@ class Latent(_OfTheDLM):
     """Predict the base's next state."""
 
     reads = ("manifold", "base", "latent")
+    main_score = "latent_mse"
 
     def __call__(self, model: Any, params: Params, batch: Batch, context: Context) -> tuple[Terms, State]:
         prediction, states = _predict_states(model, params, batch["tokens"].T)
@@ -120,6 +122,7 @@ class Adapter(_OfTheDLM):
     anchor_weight: NonNegative = 5.0
 
     reads = ("manifold", "base", "latent", "adapter")
+    main_score = "second_token"
     shortest_row = 3
 
     def __call__(self, model: Any, params: Params, batch: Batch, context: Context) -> tuple[Terms, State]:

@@ -8,6 +8,7 @@ background.
 import zipfile
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -18,7 +19,7 @@ from ssmjax.runs.writing_arrays import write_arrays
 
 def write(folder: Path, named: dict[str, np.ndarray | Shards], process: int) -> None:
     """This process's pieces, each as bytes under its array's name and the index of its first corner."""
-    pieces = {
+    pieces: dict[str, Any] = {
         f"{name}@{'_'.join(str(axis.start or 0) for axis in index)}": np.frombuffer(piece.tobytes(), np.uint8)
         for name, array in named.items()
         if isinstance(array, Shards)

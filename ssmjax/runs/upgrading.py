@@ -16,6 +16,13 @@ from ssmjax.settings.validation import build
 
 RELEASE = 3
 
+_MAIN_SCORES = {  # by objective, for runs that did not record theirs
+    "chat": "reply",
+    "decisions": "log_loss",
+    "manifold": "denoised_token",
+    "latent": "latent_mse",
+    "adapter": "second_token",
+}
 _STACK = {"mixer_options": {}, "without_mlp": ["mamba2"]}
 # By the last release that had them, oldest first. A group is "data", "model NAME" or "objective NAME".
 _FORMER_DEFAULTS: dict[int, dict[str, dict[str, Any]]] = {
@@ -39,7 +46,7 @@ def description(stored: Mapping[str, Any]) -> dict[str, Any]:
     _without_what_was_ignored(_group(current, "settings"), release)
     if release < 3:
         objectives = [_group(stage, "objective").get("name") for stage in _stages(_group(current, "settings"))]
-        current["main_score"] = "reply" if objectives[-1:] == ["chat"] else "next_token"
+        current["main_score"] = _MAIN_SCORES.get(str(objectives[-1] if objectives else None), "next_token")
     if release == 1:
         current["identity"] = ""
         if stored.get("built_in_recipe") is None:
