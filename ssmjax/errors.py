@@ -17,6 +17,10 @@ class RunError(Exception):
     """Work that was asked for correctly but could not finish, such as a save to a full disk."""
 
 
+class Diverged(RunError):
+    """Training whose gradients or scores have stopped being finite."""
+
+
 def unknown(kind: str, name: str, choices: Iterable[str]) -> UserError:
     """The error for a name that is not among `choices`, with the nearest one as a hint."""
     names = list(choices)

@@ -20,6 +20,9 @@ def compare(
     runs: Annotated[list[str], Argument(metavar="RUN|FOLDER...", help="Runs, or folders of them such as a sweep's.")],
     data: options.Data = None,
     seq_len: options.SequenceLength = None,
+    rare_in: Annotated[
+        list[str] | None, Option(metavar="PATH", help="Count the recall slice's bigrams in this text, for all alike.")
+    ] = None,
     csv: Annotated[str | None, Option(metavar="FILE", help="Also write the rows here.")] = None,
     plot: Annotated[str | None, Option(metavar="FILE", help="Draw a figure: a .png, .pdf or .svg.")] = None,
     figure: Annotated[
@@ -45,6 +48,7 @@ def compare(
         runs,
         data=data or (),
         seq_len=seq_len,
+        rare_in=rare_in or (),
         settings=options.gather(assignments),
         by=by,
         csv=csv,

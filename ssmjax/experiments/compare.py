@@ -42,6 +42,7 @@ class _Text(NamedTuple):
     data: recipes.Paths
     seq_len: int | None
     settings: dict[str, Any] | None
+    rare_in: recipes.Paths
 
 
 def compare(
@@ -49,6 +50,7 @@ def compare(
     *,
     data: recipes.Paths = (),
     seq_len: int | None = None,
+    rare_in: recipes.Paths = (),
     settings: dict[str, Any] | None = None,
     by: str | None = None,
     csv: str | Path | None = None,
@@ -66,7 +68,7 @@ def compare(
     Groups are ranked by the main score of the last stage's objective, or by the term `by`. Each row has its group's
     `difference` from the best, with an interval, and a `verdict`: "best", "tie", "worse" or "undecided".
 
-    `data`, `seq_len` and `settings` are as for `evaluate`.
+    `data`, `seq_len`, `rare_in` and `settings` are as for `evaluate`.
     `csv`, `latex` and `plot` are files to write. `figure` is "tokens", "seconds" or "position"; for probes, "length"
     or "state".
     """
@@ -85,15 +87,15 @@ def compare(
         raise unknown("figure for probes" if probes else "figure for runs on text", figure, kinds)
 
     if probes:
-        if data or seq_len or settings or by not in (None, "accuracy"):
-            raise UserError("A probe's runs have their scores already. Leave --data, --seq-len, --set and --by out.")
+        if data or seq_len or rare_in or settings or by not in (None, "accuracy"):
+            raise UserError("A probe's runs have their scores. Leave --data, --seq-len, --rare-in, --set and --by out.")
         if others := [it for it in found if isinstance(it, TrainedModel) or Path(it) not in probes]:
             reporter.warn(f"Left out, as not finished trials of a probe: {', '.join(map(str, others))}.")
         rows = probe_results.rows(probes)
         panels = probe_figures.panels(rows, figure or "length")
     else:
         figure = (figure or kinds[0]) if plot else None
-        rows, drawn = _score(found, _Text(data, seq_len, settings), figure, reporter)
+        rows, drawn = _score(found, _Text(data, seq_len, settings, rare_in), figure, reporter)
         _rank(rows, by, reporter)
         panels = [curves.panel(drawn, figure, reporter)] if figure else []
     if latex:
@@ -187,7 +189,7 @@ def _tested(trained: TrainedModel, run: Path | None, text: _Text, reporter: Repo
     """The scores that a sweep took of these weights on its test text, unless others are asked for."""
     if text.data or not run or not (tested := scores.test_scores(run)):
         return {}
-    if text.seq_len not in (None, tested["seq_len"]):
+    if text.rare_in or text.seq_len not in (None, tested["seq_len"]):
         reporter.warn(f"{run} keeps no test text, so it is scored on validation text. Give the test text as --data.")
         return {}
     newest, own = (scores.training_costs(it.values()) for it in (scores.saved_stages(run), trained.progress.stages))
@@ -195,7 +197,7 @@ def _tested(trained: TrainedModel, run: Path | None, text: _Text, reporter: Repo
 
 
 def _evaluated(trained: TrainedModel, text: _Text, reporter: Reporter) -> Row:
-    result = evaluate(trained, data=text.data, seq_len=text.seq_len, settings=text.settings, reporter=reporter)
+    result = evaluate(trained, **text._asdict(), reporter=reporter)
     if text.data:
         return scores.of_evaluation(result) | {"held_out": None, "scored_on": "data"}
     # `evaluate` leaves out the sum that the last objective minimises, which training recorded.

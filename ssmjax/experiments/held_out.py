@@ -16,7 +16,7 @@ from ssmjax.callbacks import Callback, Training
 from ssmjax.data.corpus import prepare_to_score
 from ssmjax.data.overlap import PASSAGE_BYTES, shared_fraction
 from ssmjax.data.tokenizers import Tokenizer
-from ssmjax.errors import RunError, UserError
+from ssmjax.errors import Diverged, UserError
 from ssmjax.experiments.grid import Trial
 from ssmjax.experiments.trials import Scorer
 from ssmjax.reporting import Quiet, Reporter
@@ -28,7 +28,6 @@ from ssmjax.settings.schema import Settings
 if TYPE_CHECKING:
     from ssmjax.training.experiment import Experiment
 
-NOT_FINITE = "not finite"  # in the error of every trial that has diverged
 _MOST_SHARED = 0.01  # of the test text. Unrelated books share a few quotations and headings
 _TOKENS_COMPARED = 1_000_000  # at a time
 
@@ -73,7 +72,7 @@ class HeldOutScores(Scorer):
         run = summary.run
         self._label(run)
         if has_diverged(run):
-            raise RunError(f"Its held-out loss is {NOT_FINITE}. Try a lower learning rate.")
+            raise Diverged("Its held-out loss is not finite. Try a lower learning rate.")
         is_final = self.records[trial.name].role == "final"
         # Training scores fewer terms than `eval` does.
         if is_final or ranking.value(scores.stored(run, test=False), self.by) is None:

@@ -9,10 +9,10 @@ from typing import Any
 import msgspec
 
 from ssmjax import arrays
-from ssmjax.errors import UserError
+from ssmjax.errors import Diverged, UserError
 from ssmjax.experiments import folders, grid, matching, tables, tuning
 from ssmjax.experiments.grid import Trial
-from ssmjax.experiments.held_out import NOT_FINITE, HeldOutScores, has_diverged
+from ssmjax.experiments.held_out import HeldOutScores, has_diverged
 from ssmjax.experiments.pool import Pool
 from ssmjax.experiments.runner import run_trials
 from ssmjax.experiments.tables import Row
@@ -109,11 +109,16 @@ class Rounds:
                     self._fill(rows[trial.name], trial, None, role)
         return list(rows.values())
 
-    def _fill(self, row: Row, trial: Trial, error: str | None, role: str) -> None:
-        if error:
-            row |= {"state": "diverged" if role == "search" and NOT_FINITE in error else "failed", "error": error}
+    def _fill(self, row: Row, trial: Trial, error: Exception | None, role: str) -> None:
+        run = self.study.out / trial.name
+        if isinstance(error, Diverged):
+            row |= {"state": "diverged" if role == "search" else "failed", "error": str(error), "diverged": True}
+            if role == "final":
+                msgspec.structs.replace(self._record(trial, role), diverged=True).write(run)
+        elif error:
+            row |= {"state": "failed", "error": str(error)}
         else:
-            stored = scores.stored(self.study.out / trial.name, test=role == "final" and bool(self.test_data))
+            stored = scores.stored(run, test=role == "final" and bool(self.test_data))
             row |= stored | self._row_of_record(trial, role) | {"state": "finished"}
 
     def _report(self, title: str, row: Row, role: str) -> None:
@@ -135,6 +140,11 @@ class Rounds:
                 )
             elif search.has_result:
                 self.pool.reporter.note(f"{name} did best at {self.tuned_key}={best[name]}.")
+        if not self.test_data:
+            self.pool.reporter.warn(
+                f"The table shows the validation data on which {self.tuned_key} was chosen, which flatters a little. "
+                "For scores to publish, add --test-data."
+            )
         for run in reader.runs_in(self.study.out):
             record = trial_record.read(run)
             if record and record.group in best and record.tuned != {self.tuned_key: best[record.group]}:
@@ -170,8 +180,8 @@ class Rounds:
     def _row(self, trial: Trial, role: str) -> Row:
         settings = {key: it for key, it in trial.settings.items() if key != self.tuned_key}
         facts = {"run": str(self.study.out / trial.name), "seed": trial.seed, "settings": settings}
-        blank: Row = {"state": "unfinished", "error": None, "terms": {}} | dict.fromkeys(tables.SCORES)
-        return facts | self._row_of_record(trial, role) | blank
+        blank: Row = {"state": "unfinished", "error": None, "diverged": False, "terms": {}}
+        return facts | self._row_of_record(trial, role) | blank | dict.fromkeys(tables.SCORES)
 
 
 def tuned_value(settings: Settings, key: str) -> float:

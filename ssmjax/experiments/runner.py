@@ -28,20 +28,22 @@ def run_trials(
     sound = {trial.name: trial for trial in trials}
     with pool.reporter.task("trials", len(trials)) as advance:
         for name, mistake in findings.mistakes.items():
-            yield sound.pop(name), {"error": mistake}
+            yield sound.pop(name), {"error": UserError(mistake)}
             advance(1)
         for name, result in pool.each(study.run, sound, where, _programs(study, sound.values())):
-            yield sound[name], {"error": str(result)} if isinstance(result, Exception) else result
+            yield sound[name], {"error": result} if isinstance(result, Exception) else result
             advance(1)
 
 
 def _programs(study: Study, trials: Iterable[Trial]) -> dict[str, str]:
     """Trials that differ only in their seed and rates share a process, which then compiles once.
 
-    Any other would report its forerunner's peak memory. A finished trial may go to any process.
+    Any other would report its forerunner's peak memory. A finished trial may go to any process, but it is scored with
+    the same compiled code as the others of its kind, so it joins those that have yet to train.
     """
-    return {
+    programs = {
         trial.name: repr({key: it for key, it in study.changes_of(trial).items() if not key.endswith(_AS_INPUTS)})
         for trial in trials
-        if outline(study.out / trial.name)["state"] != "completed"
     }
+    to_train = {it for name, it in programs.items() if outline(study.out / name)["state"] != "completed"}
+    return {name: it for name, it in programs.items() if it in to_train}

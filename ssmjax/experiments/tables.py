@@ -154,7 +154,8 @@ def as_csv(rows: Sequence[Mapping[str, Any]]) -> bytes:
     for row in finite_or_none(rows):
         scores = {f"{key}_{kind}": row[kind][key] for key in row["mean"] for kind in ("mean", "spread")}
         plain = {key: value for key, value in row.items() if not isinstance(value, dict)}
-        settings = {f"settings.{key}" if key in plain else key: value for key, value in row["settings"].items()}
+        given = row.get("matched", {}) | row.get("tuned", {}) | row["settings"]
+        settings = {f"settings.{key}" if key in plain else key: value for key, value in given.items()}
         flat.append(plain | scores | settings)
     columns, text = list(dict.fromkeys(key for row in flat for key in row)), io.StringIO()
     lines = [columns, *([row.get(key) for key in columns] for row in flat)]

@@ -25,7 +25,7 @@ CAVEATS = {
     "cuts": "These runs' held-out texts are cut at slightly different places, which can move a score a little.",
     "tokenizers": "These runs' tokenizers differ, and this score has no bits per byte, so they are ranked apart.",
     "windows": "These runs were scored in windows of different lengths.",
-    "missing": "A group is not ranked if one of its runs lacks a finite value of the score.",
+    "missing": "A group is not ranked if one of its runs diverged, or lacks a finite value of the score.",
     "seeds": "One seed does not show how much a score varies by chance, so its difference is undecided.",
 }
 _OF_CHOICES = ("accuracy", "log_loss")  # these count answers, whatever tokens spell them
@@ -62,7 +62,8 @@ def rank(rows: Sequence[Row], by: str | None = None, counts: Callable[[Row], boo
     counted = list(filter(counts, rows))
     check_term(by, counted)
     scored = {name: _scored(members, by) for name, members in groups.by(counted, lambda row: row["group"]).items()}
-    ranked = {name: group for name, group in scored.items() if group}
+    diverged = {row["group"] for row in rows if row.get("diverged")}  # the seeds that survived would flatter
+    ranked = {name: group for name, group in scored.items() if group and name not in diverged}
     held_out = [group.rows[0].get("held_out") for group in ranked.values()]
     leagues = groups.by(ranked, lambda name: _league(ranked[name], held_out))
     standings: dict[str, Row] = {}

@@ -124,9 +124,9 @@ def test_scores(run: Path) -> Row:
 
 
 def adjustments(run: Path | None) -> Row:
-    """What a sweep chose for the run."""
+    """What a sweep chose for the run, and whether it diverged with that."""
     record = run and trial_record.read(run)
-    return {"matched": record.matched, "tuned": record.tuned, "at_edge": record.at_edge} if record else {}
+    return {key: getattr(record, key) for key in ("matched", "tuned", "at_edge", "diverged")} if record else {}
 
 
 def headline(row: Row) -> Row:

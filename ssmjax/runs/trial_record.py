@@ -18,6 +18,7 @@ class TrialRecord(msgspec.Struct, frozen=True):
     matched: dict[str, Any] = {}  # the size that was adjusted, and its value
     tuned: dict[str, Any] = {}
     at_edge: bool = False  # the search ended before the tuned value had a worse neighbour on each side
+    diverged: bool = False  # which leaves its group unranked
     test: dict[str, Any] | None = None  # what `evaluate` returned for the test text
     test_digest: str | None = None  # of that text
     test_snapshot: str | None = None  # the checkpoint that was scored, as `reader.newest_snapshot` names it

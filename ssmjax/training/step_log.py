@@ -8,7 +8,7 @@ from typing import Any
 import jax
 
 from ssmjax.callbacks import Callback, Training
-from ssmjax.errors import RunError
+from ssmjax.errors import Diverged
 from ssmjax.hardware.memory import peak_memory_bytes
 from ssmjax.hardware.peaks import peak_operations
 from ssmjax.objectives.scoring import Scores
@@ -85,8 +85,8 @@ class Metrics:
         self._time_ended_calls()
         return lines
 
-    def failure(self) -> RunError:
-        return RunError(
+    def failure(self) -> Diverged:
+        return Diverged(
             f"Stage {self._progress.stage} withheld {self._skip_limit} updates in a row: their gradients were "
             "not finite, or above optimizer.skip_above. Start a new --out with a lower learning rate or a higher "
             "threshold, and --init-from RUN/snapshots/NAME for a checkpoint from before the trouble."

@@ -101,9 +101,10 @@ def test_scores_that_do_not_compare_are_ranked_apart(first, second, caveat):
     assert [[line[0] for line in it.lines[1:]] for it in tables.of_groups(rows)] == [["a"], ["b"], ["a", "b"]]
 
 
-def test_a_group_with_a_seed_that_diverged_is_not_ranked():
-    rows = runs("lucky", 0.1, math.nan) + runs("a", 1, 1.1) + runs("b", 1, 1.2)
-    assert tables.add_statistics(rows, bool) == ["missing"]
+@pytest.mark.parametrize("unlucky", [runs("lucky", math.nan), runs("lucky", None, diverged=True)])
+def test_a_group_with_a_seed_that_diverged_is_not_ranked(unlucky):
+    rows = runs("lucky", 0.1, 0.2) + unlucky + runs("a", 1, 1.1) + runs("b", 1, 1.2)
+    assert tables.add_statistics(rows, lambda row: not row.get("diverged")) == ["missing"]
     assert [line[-1] for line in tables.of_groups(rows)[0].lines[1:]] == ["tie", "tie", "not ranked"]
 
 

@@ -11,9 +11,11 @@ import pytest
 
 import ssmjax
 from ssmjax import arrays
-from ssmjax.experiments import gauges, grid, matching, pool, sizing, sweep, tuning
+from ssmjax.errors import Diverged
+from ssmjax.experiments import gauges, grid, held_out, matching, pool, sizing, sweep, tuning
 from ssmjax.experiments.held_out import HeldOutScores
 from ssmjax.experiments.trials import Study
+from ssmjax.models.mixers import deltanet
 from ssmjax.models.registry import build_model
 from ssmjax.runs import trial_record
 from ssmjax.settings import recipes
@@ -129,6 +131,35 @@ def test_a_sweep_matches_tunes_tests_once_and_goes_on(cli, corpus, tmp_path, in_
     monkeypatch.setattr(step_log.StepLog, "add", None)
     assert json.loads(cli(*command, "--test-data", test, "--json").out)["trials"] == rows
     assert sum(trial_record.read(run).role == "final" for run in out.glob("*seed=*")) == 4
+
+
+@pytest.mark.slow
+def test_a_copy_of_a_built_in_mixer_ties_with_it(corpus, tmp_path, in_this_process):
+    source = Path(deltanet.__file__).read_text()
+    (copy := tmp_path / "mine.py").write_text(source.replace("DeltaNet", "Mine").replace('"deltanet"', '"mine"'))
+    settings = {"model.width": 16, "model.depth": 1, "steps": 3, "seq_len": 16, "batch_size": 2, "samples.tokens": 0}
+    vary = {"model.mixers": [f"{copy}:Mine", "deltanet"]}
+    result = ssmjax.sweep("transformer-small", data=corpus, settings=settings, vary=vary, out=tmp_path / "out")
+    assert [row["verdict"] for row in result["trials"]] == ["tie", "tie"]
+
+
+@pytest.mark.slow
+def test_a_seed_that_diverges_leaves_its_group_unranked_in_sweep_and_compare(corpus, tmp_path, in_this_process):
+    arguments = {"data": corpus, "settings": SMALL_SSM | {"steps": 2}, "seeds": 2, "out": tmp_path / "out"}
+
+    def each(_, function, calls, *others):
+        for name, argument in calls.items():
+            try:
+                yield name, function(argument, reporter=ssmjax.Reporter())
+            except Diverged as error:
+                yield name, error
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(pool.ThisProcess, "each", each)
+        patch.setattr(held_out, "has_diverged", lambda run: run.name == "seed=1")
+        rows = ssmjax.sweep("ssm-tiny", **arguments)["trials"]
+    assert [(row["state"], row["rank"]) for row in rows] == [("finished", None), ("failed", None)]
+    assert [row["rank"] for row in ssmjax.compare([arguments["out"]])] == [None, None]
 
 
 @pytest.mark.slow
