@@ -33,7 +33,7 @@ has_out=false
 for word; do
   [[ $word != --*=* ]] || { previous=${word%%=*} && word=${word#*=}; }
   case $previous in
-    --out | --trace | --csv | --plot) require_inside "$previous" "$word" ;;
+    --out | --trace | --csv | --latex | --plot) require_inside "$previous" "$word" ;;
   esac
   [[ $previous != --out ]] || has_out=true
   previous=$word

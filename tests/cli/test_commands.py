@@ -154,4 +154,5 @@ def test_importing_the_package_and_reading_metrics_leave_the_process_alone(run):
 
 
 def test_every_public_name_loads():
-    assert all(callable(getattr(ssmjax, name)) for name in ssmjax.__all__)
+    assert all(callable(getattr(ssmjax, name)) for name in ssmjax.__all__ if name != "mixers")
+    assert ssmjax.mixers.__all__

@@ -83,5 +83,6 @@ def test_a_report_names_files_without_their_folders(tmp_path):
     assert not any(it in text for it in (tmp_path.name, "my texts", "secret"))
     (progress,), details = json.loads(text)["progress"], json.loads(text)["details"]
     assert (progress["recipe"], progress["reason"]) == ("recipe.py", "Cannot read a.txt: gone.")
-    assert details["settings"]["data"] == data | {"paths": ["a.txt"], "tokenizer": "tokenizer.json"}
+    shown = {name: details["settings"]["data"][name] for name in data}  # beside the defaults that the run predates
+    assert shown == data | {"paths": ["a.txt"], "tokenizer": "tokenizer.json"}
     assert details["samples"] == [{"text": "/tmp/a/b"}]
