@@ -265,9 +265,9 @@ def test_varied_states_are_drawn_for_models_of_one_size(pretended, tmp_path):
     sizes = [row["parameters"] for row in rows]
     assert max(sizes) < 1.03 * min(sizes) and any(row["matched"] for row in rows)
     (panel,) = probe_figures.panels(rows, "state")
-    # A head's matrix, and three tokens of the convolution's input. Attention has a key and a value for 8 tokens.
-    assert figures.band(panel.groups["deltanet"])[0].tolist() == [4 * (16 * size + 3 * 48) for size in (4, 16)]
-    assert figures.band(panel.groups["attention"])[0] == pytest.approx([4 * 2 * 8 * 16], abs=4)
+    # DeltaNet has its matrices and three tokens of input, attention 8 keys and values, and each MLP one token.
+    assert figures.band(panel.groups["deltanet"])[0].tolist() == [4 * (16 * size + 3 * 48 + 16) for size in (4, 16)]
+    assert figures.band(panel.groups["attention"])[0] == pytest.approx([4 * (2 * 8 * 16 + 16)], abs=4)
     assert "State (bytes)" in (tmp_path / "state.svg").read_text()
 
 
