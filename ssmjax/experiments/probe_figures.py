@@ -32,7 +32,7 @@ def _by_length(results: Sequence[Row]) -> Panel:
 
 def _by_state(results: Sequence[Row]) -> Panel:
     """Of one test. A line joins a mixer's sizes, and settings that leave its state as it is get lines of their own."""
-    curves = {}
+    curves: dict[str, list[Curve]] = {}
     for mixers, some in groups.by(results, lambda row: row["mixers"]).items():
         members = groups.by(some, lambda row: row["group"])
         is_one_line = len(members) == len({row["state_bytes"] for row in some}) > 1

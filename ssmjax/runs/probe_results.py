@@ -112,7 +112,7 @@ def add_statistics(results: Sequence[Row]) -> None:
 
 def taken_test(row: Row) -> tuple[str, int, str]:
     """The task, the length, and those of the task's settings that differ among the rows."""
-    settings = row.get("settings", row["varied"])
+    settings: Row = row["settings"] if "settings" in row else row["varied"]
     return row["task"], row["length"], groups.label({key: it for key, it in settings.items() if "objective." in key})
 
 
