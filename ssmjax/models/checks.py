@@ -64,12 +64,12 @@ def check_model(
     length = min(_QUICK_LENGTH if quick else _LENGTH, (model.context_limit() or 2**31) - 2 * _AROUND)
     if length < 8:
         raise UserError(f"The model's context is too short to check. Give it at least {8 + 2 * _AROUND} tokens.")
-    trial = _Trial(model, length)
-    basic = [trial.finite, trial.causality, trial.rows, trial.stepwise]
+    properties = _Properties(model, length)
+    basic = [properties.finite, properties.causality, properties.rows, properties.stepwise]
     if recurrence is not None and recurrence.scan is not None:
         basic.insert(0, functools.partial(scan_difference, recurrence, length))
-    others = [trial.padding, trial.resets, trial.forks] + (
-        [] if quick else [trial.split, trial.gradients, trial.backward]
+    others = [properties.padding, properties.resets, properties.forks] + (
+        [] if quick else [properties.split, properties.gradients, properties.backward]
     )
     for test in (*basic, *others):
         label = getattr(test, "__name__", "scan")
@@ -84,7 +84,7 @@ def check_model(
             return
 
 
-class _Trial:
+class _Properties:
     """Each test returns what went wrong, or None."""
 
     def __init__(self, model: LanguageModel, length: int) -> None:
