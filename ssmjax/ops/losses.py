@@ -22,7 +22,9 @@ def mean(values: Array, mask: Array) -> Mean:
     """The average of `values` over the leading axes that `mask` has, where it is true."""
     weight = jnp.sum(mask, dtype=jnp.float32)
     chosen = jnp.where(jnp.expand_dims(mask, range(mask.ndim, values.ndim)), values, 0)
-    return Mean(chosen.sum(axis=tuple(range(mask.ndim))) / jnp.maximum(weight, 1), weight)
+    # Row by row, since one long float32 sum loses a digit. The division keeps XLA from joining the two again.
+    of_rows = chosen.sum(axis=tuple(range(1, mask.ndim))) / jnp.maximum(weight, 1)
+    return Mean(of_rows.sum(axis=0) if mask.ndim else of_rows, weight)
 
 
 @jax.named_scope("loss")
