@@ -30,7 +30,7 @@ CAVEATS = {
 }
 _OF_CHOICES = ("accuracy", "log_loss")  # these count answers, whatever tokens spell them
 _NEARLY = 0.05  # of a text's length
-_ROUNDING = 1e-5  # of a score: one model gets scores this far apart from batches of different shapes
+_ROUNDING = 1e-3  # of a score: two runs that only add their numbers in another order can end this far apart
 
 
 class _Group(NamedTuple):

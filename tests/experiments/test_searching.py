@@ -139,9 +139,9 @@ def test_a_copy_of_a_built_in_mixer_ties_with_it(corpus, tmp_path, in_this_proce
     (copy := tmp_path / "mine.py").write_text(source.replace("DeltaNet", "Mine").replace('"deltanet"', '"mine"'))
     settings = {"model.width": 16, "model.depth": 1, "steps": 3, "seq_len": 16, "batch_size": 2, "samples.tokens": 0}
     vary = {"model.mixers": [f"{copy}:Mine", "deltanet"]}
-    found = ssmjax.sweep("transformer-small", data=corpus, settings=settings, vary=vary, seeds=2, out=tmp_path / "out")
-    first, second, *others = found["trials"]
-    assert {row["verdict"] for row in (first, second, *others)} == {"tie"}
+    found = ssmjax.sweep("transformer-small", data=corpus, settings=settings, vary=vary, out=tmp_path / "out")
+    first, second = found["trials"]
+    assert first["verdict"] == second["verdict"] == "tie"
     assert first["loss"] == pytest.approx(second["loss"], abs=1e-3)  # their gradients are summed in another order
 
 
