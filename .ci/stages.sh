@@ -144,7 +144,8 @@ stage_compilers() {
 stage_oldest_plugin() {
   needs oldest_plugin
   tests_in .venv-oldest-plugin -m gpu_compiler tests/gpu_compiler/test_launch.py
-  JAX_PLATFORMS=cpu tests_in .venv-oldest-plugin tests/ops/test_matrix_recurrence.py -k 'hard_inputs and kernel'
+  JAX_PLATFORMS=cpu tests_in .venv-oldest-plugin tests/ops/test_matrix_recurrence.py -m thorough \
+    -k 'hard_inputs and kernel'
 }
 
 # Real PyTorch, transformers and llama.cpp check the exports.

@@ -101,6 +101,7 @@ def test_each_seed_is_reported_at_the_rate_that_validation_rows_choose(tmp_path,
     assert {(row["learning_rate"], row["accuracy"]) for row in ssmjax.compare([tmp_path])} == {(0.03, 0.25)}
 
 
+@pytest.mark.slow
 def test_kept_results_never_stand_for_other_settings(tmp_path):
     first = tiny(tmp_path)
     (run,) = tmp_path.glob("parity-*")

@@ -87,6 +87,7 @@ def test_a_seeded_sample_is_the_same_alone_streamed_or_first_in_a_batch(run):
     assert trained.sample_many("the", seed=3) == [first]
 
 
+@pytest.mark.slow
 def test_scoring_the_training_file_is_pointed_out(cli, run, corpus):
     assert "was trained on" in cli("eval", run, "--data", corpus).err
 
@@ -105,6 +106,7 @@ def test_every_listed_recipe_can_be_described(cli):
     assert [name for name in names if not ssmjax.describe(name)["parameters"]] == ["chat", "decisions"]  # no model
 
 
+@pytest.mark.slow
 def test_a_prepared_store_is_data(cli, corpus, tmp_path):
     printed = cli("prepare", "--data", corpus, "--tokenizer", "char", "--out", tmp_path / "store").out
     assert printed.startswith("2,700 training and 300 held-out tokens")

@@ -37,6 +37,7 @@ def test_a_transposed_matrix_is_written_by_rows(tmp_path):
     np.testing.assert_array_equal(read_tensors(tmp_path / "file")["turned"], turned)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "model",
     [

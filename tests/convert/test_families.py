@@ -122,6 +122,7 @@ def test_sizes_that_do_not_fit_the_file_are_named():
         ssmjax.load("llama")
 
 
+@pytest.mark.slow
 def test_start_and_end_tokens_survive_training_and_exports(published, corpus):
     # This leaves the same vocabulary, without those tokens, in the cache.
     load_corpus(DataSettings(paths=(str(corpus),)), Reporter(), sentence_pieces())
@@ -158,6 +159,7 @@ def test_a_damaged_start_token_is_refused(published):
         load_tokenizer(published / "tokenizer")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("model", "formats", "reason"),
     [

@@ -29,6 +29,7 @@ def modes(path):
     return {stat.S_IMODE(it.stat().st_mode) for it in (path, *path.rglob("*"))}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "mode", "expected"),
     [(".", 0o755, {0o755, 0o644}), (".", 0o700, {0o700, 0o600}), ("run.json", 0o640, {0o750, 0o640})],

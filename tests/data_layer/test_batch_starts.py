@@ -43,6 +43,7 @@ def test_a_file_that_does_not_fit_is_refused(tmp_path, content, message):
         replay(tmp_path / "starts.bin", content)
 
 
+@pytest.mark.slow
 def test_a_run_follows_a_moved_file_and_refuses_a_changed_one(corpus, tmp_path):
     first, second = tmp_path / "first.bin", tmp_path / "second.bin"
     first.write_bytes(starts(*[7] * 12))

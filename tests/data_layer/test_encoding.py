@@ -72,6 +72,7 @@ def test_the_size_of_a_batch_changes_no_token(monkeypatch):
     assert ids() == whole and whole.count(tokenizer.end_of_text) == 6
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("reads_specials", [False, True])
 @pytest.mark.parametrize(
     "added, before, by_words",

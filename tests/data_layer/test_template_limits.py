@@ -17,6 +17,7 @@ def render(text, content="hi"):
     return template.ChatTemplate(text).render([{"role": "user", "content": content}], True, datetime(2025, 1, 1))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("text", "cause"),
     [

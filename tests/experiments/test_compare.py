@@ -162,6 +162,7 @@ def test_seconds_are_those_of_the_steps(swept):
     assert spent == pytest.approx(np.cumsum([line["seconds"] for line in ssmjax.read_metrics(swept / "0")]))
 
 
+@pytest.mark.slow
 def test_loss_by_position_agrees_with_eval_within_the_window_and_beyond(swept, drawn, tmp_path):
     (text := tmp_path / "text.txt").write_text(("the cat sat on a mat " * 9)[:129])
     (row,) = ssmjax.compare([swept / "0"], data=text, seq_len=32, plot=tmp_path / "a.png", figure="position")

@@ -103,6 +103,7 @@ def test_a_split_batch_trains_as_the_whole_one_does_and_a_run_can_change_between
     assert "like 8GB" in cli("resume", tmp_path / "split", "--memory", "8", status=2).err
 
 
+@pytest.mark.thorough
 @pytest.mark.numerical
 def test_the_chunked_loss_equals_the_whole_one(monkeypatch):
     chance = np.random.default_rng(0)

@@ -117,6 +117,7 @@ def test_several_steps_a_call_and_a_stage_of_decisions_run_on_two_devices(cli, c
     np.testing.assert_allclose(*([it[2] for it in losses(tmp_path / name)] for name in ("two", "one")), rtol=1e-4)
 
 
+@pytest.mark.slow
 def test_full_sharding_leaves_each_device_its_share():
     environment = os.environ | {"JAX_NUM_CPU_DEVICES": "4"}
     shares = json.loads(

@@ -208,6 +208,7 @@ def test_doctor_names_an_invented_flag_and_still_checks_the_rest():
     assert "jaxlib" in report["versions"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("sabotage", "expected"),
     [

@@ -64,6 +64,7 @@ def test_weights_that_are_held_in_bf16_give_the_logits_of_their_values(always_ro
     np.testing.assert_allclose(call(held, tokens), expected, atol=0.05)  # a batch rounds its activations too
 
 
+@pytest.mark.slow
 def test_more_prompts_than_fit_take_turns_and_get_the_same_texts(monkeypatch):
     model, byte, sizes = SSM(vocabulary_size=256, depth=1, width=8), named_tokenizer("byte"), []
     arguments = model, jax.device_put(random_params(model)), byte, list("abcde"), Sampling(max_tokens=40, seed=0)

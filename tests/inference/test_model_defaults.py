@@ -34,6 +34,7 @@ def imported(folder):
     return ssmjax.import_hf(folder, out=folder.with_name("imported"))
 
 
+@pytest.mark.slow
 def test_python_and_the_command_line_use_them_unless_told_otherwise(plain, imported, cli):
     without, model = ssmjax.load(plain), ssmjax.load(imported)
     text, reply = without.sample("the", **SPELLED_OUT), without.chat("the", **SPELLED_OUT)

@@ -119,6 +119,7 @@ def run_marked(folder, *options):
     return subprocess.run([*command, folder], cwd=ROOT, env=variables, capture_output=True, text=True).stdout
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     ("expression", "expected"),
     [("numerical", "quick"), ("slow or not slow", "quick slow"), ("peers", "peer"), ("", "quick slow peer")],
@@ -127,5 +128,6 @@ def test_a_marker_expression_selects_only_the_costly_kinds_that_it_names(tmp_pat
     assert re.findall(r"PASSED .*::test_(\w+)", run_marked(tmp_path, "-m", expression)) == expected.split()
 
 
+@pytest.mark.slow
 def test_calls_of_pytest_share_a_cache_for_each_jax(tmp_path):
     assert f"cache: {tmp_path}/jaxlib-{metadata.version('jaxlib')}\n" in run_marked(tmp_path)

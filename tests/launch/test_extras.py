@@ -62,6 +62,7 @@ def resolve(wheels, wanted, report):
     return {it["name"]: it["version"] for it in chosen if it["name"] != "ssmjax"}, done.stdout
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("extra", "plugin", "version"),
     [

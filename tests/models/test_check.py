@@ -154,6 +154,7 @@ def test_a_fault_between_chunks_is_named_and_placed(fault, chunk, words, file):
     assert words in problems["backward"] and "stop_gradient" in problems["backward"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "failed", "words"),
     [

@@ -38,7 +38,12 @@ BYTES = named_tokenizer("byte")
 TOKENS = np.random.default_rng(0).integers(256, size=(2, 65)).astype(np.int32)
 
 
-@pytest.fixture(scope="module", params=EXAMPLES)
+QUICK = ("dlm", "ssm", "gpt")
+
+
+@pytest.fixture(
+    scope="module", params=[pytest.param(it, marks=() if it in QUICK else pytest.mark.slow) for it in EXAMPLES]
+)
 def subject(request):
     model = EXAMPLES[request.param]
     params = jax.device_put(random_params(model))
@@ -80,6 +85,7 @@ def test_padding_leaves_a_short_prompts_state_alone(subject):
         assert_close(batched[row, 0], call(alone[None])[0][0, len(prompt)])
 
 
+@pytest.mark.slow
 def test_a_reset_forgets_everything(subject):
     model, _, call = subject
     resets = np.zeros((2, 65), bool)
@@ -115,6 +121,7 @@ def test_twenty_prompt_lengths_compile_a_bounded_number_of_programs(subject):
     assert decoding.draw_tokens._cache_size() - before[1] <= 2  # from a fresh state, and from one on the device
 
 
+@pytest.mark.slow
 def test_streamed_text_never_splits_a_character(subject, monkeypatch):
     model, params, _ = subject
     text, real = "a" * 30 + "🙂" * 10, decoding.draw_tokens

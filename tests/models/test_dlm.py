@@ -91,6 +91,7 @@ def test_no_product_in_a_scan_and_no_gradient_through_a_frozen_one(objective, pa
     assert not any(equations(scan.params["jaxpr"], "dot_general") for scan in scans)
 
 
+@pytest.mark.thorough
 def test_slopes_at_the_hazards():
     model, one = DLM(vocabulary_size=1, width=1, rank=1), jnp.ones((1, 1))
     latent = {"a": one, "bu": one, "bv": one, "vw": 0 * one, "vb": 10 * one}  # the gate is wide open

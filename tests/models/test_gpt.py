@@ -51,6 +51,7 @@ def reference(model, params, tokens):
     return linear({"weight": params["embedding"]["tokens"].T, **params["head"]}, norm(params["head"]["norm"], x))
 
 
+@pytest.mark.thorough
 @pytest.mark.numerical
 @pytest.mark.parametrize(
     ("options", "tolerance"),

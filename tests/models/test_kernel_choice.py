@@ -134,6 +134,7 @@ def test_auto_tries_only_what_the_device_can_run(device, name, expected, words):
     assert not any(it.is_fault for it in choices)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "changes", "words"),
     [

@@ -64,6 +64,7 @@ def reference(model, params, tokens):
     return norm(params["head"]["norm"], x) @ params["head"].get("weight", params["embedding"]["tokens"].T)
 
 
+@pytest.mark.thorough
 @pytest.mark.numerical
 @pytest.mark.parametrize(
     ("model", "length", "tolerance"),
@@ -101,6 +102,7 @@ def test_a_long_text_read_in_padded_pieces_with_resets_and_then_by_tokens_matche
         np.testing.assert_allclose(found[row], expected, atol=1e-5)
 
 
+@pytest.mark.thorough
 @pytest.mark.numerical
 @pytest.mark.parametrize(
     "options", [{}, {"window": 30}, pytest.param({"window": 30, "sinks": 4}, marks=pytest.mark.slow)]

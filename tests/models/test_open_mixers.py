@@ -163,7 +163,7 @@ def test_an_absent_mixers_options_change_nothing(options):
 @pytest.mark.parametrize(
     ("key", "value", "message"),
     [
-        ("mamba.state_size", 8, "Did you mean 'mamba2'"),
+        ("mamab2.state_size", 8, "Did you mean 'mamba2'"),
         ("mamba2.state_sise", 8, r"Did you mean 'model\.mixer_options\.mamba2\.state_size'"),
         ("deltanet.window", 8, r"model\.mixer_options\.deltanet\.window"),
         ("head_sise", 8, r"Did you mean 'model\.mixer_options\.head_size'"),
@@ -204,6 +204,7 @@ def hybrid():
     return made.model, made.params, jax.jit(made.model.activations)(made.params, TOKENS)
 
 
+@pytest.mark.slow
 def test_blocks_called_in_turn_are_the_model(hybrid):
     model, params, whole = hybrid
     x = model.embed(params, TOKENS)
@@ -238,6 +239,7 @@ def test_built_in_mixers_sow_their_gates(hybrid):
     assert (of_deltanet["log_decay"] < 0).all() and (np.abs(of_deltanet["beta"] - 0.5) < 0.5).all()
 
 
+@pytest.mark.slow
 def test_what_a_plain_module_sows_is_read_and_costs_training_nothing(tmp_path):
     quiet = manual_example("decaying.py", tmp_path)
     sowing = (

@@ -94,6 +94,7 @@ def test_sizes_that_do_not_fit_are_refused():
         dataclasses.replace(MODEL, recurrence="lineer")
 
 
+@pytest.mark.thorough
 def test_an_edited_recurrence_takes_effect_in_the_same_process(tmp_path):
     results = []
     for update in ("drive", "-drive"):

@@ -110,6 +110,7 @@ def test_a_plug_ins_options_are_checked():
         with_delta(mixer_options={"head_size": 0})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "model",
     [

@@ -64,6 +64,7 @@ def test_blocks_match_a_float64_reference_with_every_gradient(time, keys, block,
     )
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     ("time", "keys", "size", "loudness", "tolerance"),
     [(35, 53, 21, 1, 1e-5), (2, 37, 16, 1, 1e-5), (23, 5, 4, 100, 1e-4)],
@@ -86,6 +87,7 @@ def causal_example(time):
     return (query, key, value), spans, cotangent, reference(query, key, value, seen, cotangent)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     ("form", "dtype", "time", "tolerance"),
     [

@@ -96,6 +96,7 @@ def test_one_step_is_the_equations(rule):
         np.testing.assert_allclose(outputs[0, head], now.query[0, head // 3] @ matrix, atol=1e-5)
 
 
+@pytest.mark.thorough
 @RULES
 @pytest.mark.parametrize(("time", "chunk"), [(1, 64), (65, 64), (37, 5)])
 def test_awkward_sizes(rule, time, chunk):
@@ -110,6 +111,7 @@ def test_resets_and_padding(rule):
     assert_matches(state, padded(inputs, [37, 0, 16, 29]), 3e-5, (resets,), chunk=8)
 
 
+@pytest.mark.thorough
 @RULES
 def test_forks(rule):
     marks = np.random.default_rng(3).choice(3, (6, 45), p=[0.78, 0.04, 0.18])
@@ -117,6 +119,7 @@ def test_forks(rule):
     assert_matches(*example(rule, 6, 45), 3e-5, (marks == 1, marks == 2), chunk=8)
 
 
+@pytest.mark.thorough
 @RULES
 @pytest.mark.parametrize("log_decay", [-1e-3, -30])
 def test_4096_copies_of_one_token(rule, log_decay):
@@ -140,6 +143,7 @@ def test_the_form_for_accelerators(monkeypatch, rule, case):
         assert_matches(state, inputs, 3e-5, (marks == 1, marks == 2), chunk=8)
 
 
+@pytest.mark.thorough
 @RULES
 def test_bf16_products_keep_a_float32_state(rule):
     state, inputs = example(rule, 2, 100)
@@ -148,6 +152,7 @@ def test_bf16_products_keep_a_float32_state(rule):
         assert_matches(state, inputs, 1e-4, chunk=16, precision="bf16")
 
 
+@pytest.mark.thorough
 @RULES
 @pytest.mark.parametrize("chunks", [1, 3])
 def test_spans_of_a_few_chunks(monkeypatch, rule, chunks):

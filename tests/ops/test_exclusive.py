@@ -57,6 +57,7 @@ def test_states_and_every_gradient_match_float64(shape, resets):
 
 
 # The last shape leaves a part of a group of loads on a GPU, and of a chunk and a block of rows on a TPU.
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     ("shape", "resets"), [((1, 1, 5), True), ((9, 2, 3, 16), False), ((23, 11, 1100), True)], ids=str
 )

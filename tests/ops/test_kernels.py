@@ -52,6 +52,7 @@ def test_the_training_step_lowers_for_a_tpu_with_the_kernel_in_it(monkeypatch, r
     assert text.count("stablehlo.while") == 2 * model.rematerialize
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("recipe", RECIPES)
 def test_a_model_gives_the_same_logits_and_state_with_either_scan(recipe):
     options = {"resets": TOKENS < 6, "lengths": np.array([12, 5, 1])}
@@ -91,6 +92,7 @@ def test_fused_attention_gives_the_same_logits_and_cudnn_gets_only_causal_masks(
     np.testing.assert_allclose(fused[real], plain[real], atol=0.03 * np.abs(plain).max())
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("mask", ["window", "cache", "window and cache"])
 def test_the_attention_kernel_runs_in_float32_on_a_short_input_with_plain_attentions_logits(mask):
     options = {"key_value_heads": 1, "window": 5 if "window" in mask else 0}

@@ -91,6 +91,7 @@ def assert_matches(form, arguments, tolerance=5e-5, precision="fp32", **marks):
             np.testing.assert_allclose(ours[name], expected, 0, tolerance * np.abs(expected).max(), err_msg=name)
 
 
+@pytest.mark.thorough
 @FORMS
 @pytest.mark.parametrize("member", FAMILY)
 def test_hard_inputs_with_resets_and_padding(form, member):
@@ -99,12 +100,14 @@ def test_hard_inputs_with_resets_and_padding(form, member):
     assert_matches(form, example(4, **FAMILY[member]), lengths=np.array([75, 75, 66, 0]), resets=resets)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("form", ["chunked", "kernel"])
 @pytest.mark.parametrize("member", ["mamba2", "deltanet", "kda"])
 def test_heads_of_several_blocks_and_no_marks(form, member):
     assert_matches(form, example(2, 131, key_size=70, value_size=67, **FAMILY[member]))
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("form", ["chunked", "kernel"])
 @pytest.mark.parametrize("member", ["deltanet", "kda"])
 def test_a_gradient_keeps_its_digits_where_every_decay_is_strong(form, member):
@@ -145,6 +148,7 @@ def test_a_gate_that_is_shut_forgets_everything_and_nothing_else(form, member):
     assert_matches(form, arguments)
 
 
+@pytest.mark.thorough
 @FORMS
 def test_forks(form):
     marks = np.random.default_rng(3).choice(3, (3, 45), p=[0.78, 0.04, 0.18])

@@ -53,6 +53,7 @@ def test_sinkhorn_gives_each_class_its_share():
     np.testing.assert_allclose(assignments.mean(0), shares, atol=1e-3)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("shape", [(63, 65, 16), (256, 384, 128), (256, 128, 65)], ids=str)
 def test_bf16_gradients_and_muon_run_whichever_way_a_weight_is_turned(shape):
     """XLA's CPU compiler can fold a transposition into a bf16 product that its runtime then refuses."""

@@ -69,6 +69,7 @@ def test_a_verdict_holds_for_one_version_of_the_kernels_and_of_jax(held, monkeyp
     assert len(held) == 3
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("damage", [b"", b"\xff", b"[]", b'{"wins": "no", "matches": true, "reason": ""}'])
 def test_a_damaged_verdict_is_replaced(held, cache, damage):
     verdict()

@@ -23,6 +23,7 @@ def contents(folder):
     return {path.relative_to(folder).as_posix(): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
 
+@pytest.mark.thorough
 @pytest.mark.numerical
 def test_each_block_has_its_own_phases(cli, corpus, tmp_path):
     settings = flags(SMALL_GPT | {"model.depth": 2, "steps_per_call": 4})
@@ -41,6 +42,7 @@ def test_loops_of_micro_batches_and_of_blocks_keep_their_phases(corpus):
     assert phases(profile) >= both_ways("blocks/mixer", "blocks/scan", "blocks/mlp", "logits")
 
 
+@pytest.mark.slow
 def test_a_claimed_run_without_its_data_gains_a_profile_and_nothing_else(cli, tmp_path):
     run = shutil.copytree(DATA / "run_format_1" / "dlm", tmp_path / "run")
     with RunFolder(run).claim():
@@ -59,6 +61,7 @@ def test_a_claimed_run_without_its_data_gains_a_profile_and_nothing_else(cli, tm
     assert ("base/scan", "backward") not in found  # frozen
 
 
+@pytest.mark.slow
 def test_an_imported_run_borrows_a_recipes_stages(tmp_path):
     files = DATA / "nx" / "scalar_valve"
     run = ssmjax.import_nx(manifold=files / "phase1.bin", base=files / "phase2.bin", out=tmp_path / "run")

@@ -11,6 +11,7 @@ from tests.support import DATA, losses
 STORED = DATA / "adapter_run_format_1"
 
 
+@pytest.mark.slow
 def test_it_opens_chats_and_resumes(tmp_path):
     run, expected = (
         shutil.copytree(STORED / "run", tmp_path / "run"),

@@ -96,6 +96,7 @@ def test_stored_values_may_gain_keys_and_differ_only_by_rounding():
         assert differences(promised, actual)
 
 
+@pytest.mark.slow
 def test_sampling_takes_its_options(tmp_path):
     trained = ssmjax.load(copy_run("finished", tmp_path))
     greedy = trained.sample("the", temperature=0)

@@ -58,12 +58,14 @@ def test_a_run_has_its_logits_and_held_out_loss(name):
     assert differences(case, case | {"logits": logits(case["run"]), "loss": ssmjax.evaluate(case["run"])["loss"]}) == []
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("name", cases("hybrid", "budget"))
 def test_a_run_resumes(name):
     case = expected(name)
     assert_goes_on(case, lambda: ssmjax.resume(case["run"]))
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("name", cases("adapters", "mixture"))
 def test_the_same_command_goes_on(name):
     case = expected(name)

@@ -17,6 +17,7 @@ def assert_as_released(name, run):
     assert differences(expected(f"run_{name}")["history"], history(run)) == []
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     "name", cases("gpt", "ssm", "plugin", slow=["ignored_decay", "adam", "two_rates", "decisions"])
 )
@@ -33,6 +34,7 @@ def test_a_half_finished_run_resumes(name, tmp_path, monkeypatch):
     assert differences(before, list(ssmjax.read_metrics(run))[: len(before)]) == []
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("name", cases("data_set", "digit_keys", slow=[]))
 def test_a_run_whose_data_reads_differently_today_serves_for_all_but_resuming(name, tmp_path):
     run, data = copy_run(name, tmp_path), data_of(name)
@@ -53,6 +55,7 @@ def test_a_run_whose_data_reads_differently_today_serves_for_all_but_resuming(na
     assert history(onward.run)[-1]["step"] == settings_of(name)["stages"][-1]["steps"]
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("name", cases("ignored_decay", slow=["ssm"]))
 def test_the_same_train_command_resumes(name, cli, tmp_path):
     run, recipe = copy_run(name, tmp_path), write_recipe(tmp_path / f"{name}.py", settings_of(name))

@@ -41,6 +41,7 @@ def tune(source, corpus, out, callbacks=(), recipe=RECIPE, **settings):
     return ssmjax.train(recipe, data=corpus, out=out, init_from=source, settings=settings, callbacks=callbacks)
 
 
+@pytest.mark.thorough
 @pytest.mark.numerical
 @pytest.mark.parametrize("name", MODELS)
 def test_the_factors_act_as_the_sum_does_and_start_as_nothing(name, corpus):
@@ -71,6 +72,7 @@ def test_only_adapters_learn_and_the_loaded_model_has_them(precision, source, co
     assert loss < ssmjax.evaluate(source)["loss"] - 0.1
 
 
+@pytest.mark.slow
 def test_frozen_weights_are_stored_once_and_checked(source, corpus, tmp_path):
     run = tune(source, corpus, tmp_path / "run", **{"save.every_steps": 2, "save.keep": 9}).run
     (frozen,) = (run / "frozen").iterdir()

@@ -13,6 +13,7 @@ from tests.support import assert_same_run, story
 SIZES, OPERATIONS = (50, 1e3, 1e5, 1e6, 3e7, 1e9, 1e11), (1e9, 1e12, 1e14, 1e17, 1e20)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("size", SIZES)
 def test_every_choice_is_a_valid_recipe_within_its_time_and_its_text(size):
     weights = []

@@ -16,6 +16,7 @@ def train(corpus, out, *callbacks, **changes):
     return ssmjax.train("ssm-tiny", data=corpus, out=out, settings=SETTINGS | changes, callbacks=callbacks)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("steps_per_call", [1, 4])
 def test_a_function_sees_each_steps_line_and_weights_and_stops_the_run(corpus, tmp_path, steps_per_call):
     seen = []

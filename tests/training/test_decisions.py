@@ -47,6 +47,7 @@ def tuned(source, data, tmp_path_factory):
     )
 
 
+@pytest.mark.slow
 def test_fine_tuning_learns_logs_its_counts_and_leaves_frozen_parts(source, data, tuned):
     before, after = (ssmjax.decide(run, data=data, settings=HELLASWAG)["summary"] for run in (source, tuned.run))
     assert before["accuracy"] < 0.2 < 0.9 < after["accuracy"]

@@ -113,6 +113,7 @@ def test_another_runs_checkpoint_is_never_taken_for_its_own(cli, corpus, trained
     assert json.loads(printed.out)["loss"] == own
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("which", ["latest", "best"])
 @pytest.mark.parametrize("moment", ["_read_record", "_checksum", "read_arrays"])
 def test_a_checkpoint_that_is_rotated_away_while_it_is_read(cli, corpus, trained, tmp_path, monkeypatch, which, moment):
@@ -149,6 +150,7 @@ EDITS = [
 ONLY_NEW_RUNS_SHOW = [("run.json", "settings.model.heads", 2, "heads"), ("progress.json", "val_loss", 0.1, "altered")]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("released", "name", "key", "value", "cause"),
     [(released, *it) for released in (False, True) for it in EDITS + ([] if released else ONLY_NEW_RUNS_SHOW)],

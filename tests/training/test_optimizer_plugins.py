@@ -77,6 +77,7 @@ def test_mistakes_are_named_before_a_run_is_made(cli, corpus, tmp_path, changes,
     assert not (tmp_path / "run").exists()
 
 
+@pytest.mark.slow
 def test_runs_that_differ_in_their_rates_share_one_compiled_step(corpus, tmp_path):
     def note_program(training):
         programs.append(training.program.runtime_executable())

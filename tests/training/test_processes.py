@@ -90,6 +90,7 @@ def small_disk(tmp_path):
     subprocess.run(["umount", "--lazy", tmp_path], check=True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("every", [3, 10**6], ids=["filled by checkpoints", "filled by the log"])
 def test_a_full_disk(cli, corpus, small_disk, every):
     run = small_disk / "run"
@@ -111,6 +112,7 @@ def test_saved_on_two_devices_moved_and_resumed_on_one(cli, corpus, tmp_path, mo
     np.testing.assert_allclose([it[2] for it in losses("moved")], [it[2] for it in losses("whole")], rtol=1e-4)
 
 
+@pytest.mark.slow
 def test_a_dropped_terminal_saves_and_stops(corpus, tmp_path):
     ours, theirs = pty.openpty()
     line = [sys.executable, "-m", "ssmjax", *map(str, command(corpus, tmp_path, steps=10**7))]
@@ -144,6 +146,7 @@ def test_neither_a_hangup_under_nohup_nor_a_closed_pipe_stops_training(corpus, t
     assert ssmjax.describe(tmp_path)["progress"]["step"] == 1500
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fate", ["moved", "deleted"])
 def test_training_follows_its_folder_and_leaves_the_next_run_of_that_name_alone(cli, corpus, tmp_path, fate):
     def files():

@@ -55,6 +55,7 @@ def test_a_stop_changes_no_bit_across_epochs_and_stages(tmp_path, monkeypatch, f
     assert_same_run(tmp_path / "whole", tmp_path / "split")
 
 
+@pytest.mark.thorough
 @pytest.mark.numerical
 def test_a_stop_changes_no_bit_with_dropout_accumulation_and_carried_state(corpus, tmp_path, monkeypatch):
     settings = SMALL_SSM | {"steps": 40, "model.dropout": 0.1, "accumulation": 2, "order": "stream"}
@@ -96,6 +97,7 @@ def test_stop_after_saves_and_says_how_to_go_on(cli, corpus, tmp_path):
     assert ssmjax.describe(tmp_path / "my run")["progress"]["step"] == len(losses(tmp_path / "my run"))
 
 
+@pytest.mark.slow
 def test_a_damaged_checkpoint_is_passed_over_and_the_logs_hold_each_step_once(cli, corpus, tmp_path):
     whole, run = tmp_path / "whole", tmp_path / "run"
     watching = {"save__every_steps": 100, "samples__every_steps": 50}
@@ -130,6 +132,7 @@ def test_with_every_checkpoint_damaged_nothing_is_overwritten(cli, corpus, tmp_p
     assert len(losses(tmp_path)) == 3
 
 
+@pytest.mark.slow
 def test_the_last_checkpoints_and_the_best_are_kept(corpus, tmp_path):
     (tmp_path / "unlike.txt").write_text("0123456789" * 20)  # learning the corpus makes this worse
     settings = SMALL_DLM | {"steps": 40, "evaluation.every_steps": 5, "save.every_steps": 10, "allow_untrained": True}

@@ -80,6 +80,7 @@ def test_a_saved_model_holds_no_text_and_is_scored_while_its_data_is_unchanged(t
         ssmjax.evaluate(saved)
 
 
+@pytest.mark.slow
 def test_a_tuned_run_holds_none_of_its_parents_text(source, tmp_path):
     chats = DATA / "release_2/inputs/chats.jsonl"
     settings = {"steps": 1, "batch_size": 2, "data.validation_fraction": 0.25}

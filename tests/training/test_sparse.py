@@ -70,6 +70,7 @@ def test_unused_rows_decay_as_they_do_in_the_dense_update(corpus):
     np.testing.assert_allclose(sparse[TABLE], dense[TABLE], atol=1e-6)
 
 
+@pytest.mark.thorough
 def test_a_withheld_update_changes_no_row(corpus):
     first, sparse = weights_after(2, corpus, True, {"optimizer.adam_weight_decay": 0.5, "optimizer.skip_above": 1e-9})
     np.testing.assert_array_equal(sparse[TABLE], first[TABLE])

@@ -24,6 +24,7 @@ def brake(tmp_path):
     (tmp_path / "brake").unlink(missing_ok=True)
 
 
+@pytest.mark.slow
 def test_a_hang_is_an_error_that_leaves_the_checkpoint_and_a_true_status(corpus, tmp_path, brake, monkeypatch):
     def hang(training):
         if training.step == 5:

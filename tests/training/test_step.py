@@ -33,10 +33,12 @@ def assert_close(ours, theirs, tolerance=1e-6):
     jax.tree.map(lambda left, right: np.testing.assert_allclose(left, right, atol=tolerance), ours, theirs)
 
 
+@pytest.mark.thorough
 def test_accumulation_with_unequal_masks_is_one_batch():
     assert_close(one_step(pieces=4), one_step(pieces=1))
 
 
+@pytest.mark.thorough
 def test_clipping_bounds_the_update_and_reports_the_norm_before():
     (_, free), (state, metrics) = one_step(), one_step(clip=0.01)
     assert optax.tree.norm(optax.tree.sub(state.params, BASE)) == pytest.approx(0.01, rel=1e-3)

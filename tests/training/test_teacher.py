@@ -126,6 +126,7 @@ def test_a_student_learns_resumes_exactly_and_then_needs_no_teacher(distil, teac
     assert_same_run(whole.run, ssmjax.resume(cut).run)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("precision", [pytest.param("fp32", marks=pytest.mark.slow), "bf16"])
 def test_the_step_takes_the_teacher_as_an_argument_and_what_is_shared_only_once(precision, distil, teacher):
     programs = []

@@ -39,6 +39,7 @@ def poisoned(folder, text):
     return ["train", "--stage", "base", "--data", folder / "text.txt", "--out", folder / "run", *flags(settings)]
 
 
+@pytest.mark.slow
 def test_a_stage_alone_equals_it_in_the_whole_run_and_changes_nothing_frozen(corpus, tmp_path):
     settings = SMALL_DLM | {"steps": 5, "optimizer.weight_decay": 0.1}
     whole, first, second = (tmp_path / name for name in "abc")
@@ -75,6 +76,7 @@ def test_many_nan_gradients_stop_the_run_with_good_weights_and_a_valid_log(cli, 
     assert weights["base.vw"].any()
 
 
+@pytest.mark.slow
 def test_a_run_carries_its_code_and_runs_only_what_is_trusted(cli, tmp_path, monkeypatch):
     command = poisoned(tmp_path, story(3000))
     cli(*command)
@@ -90,6 +92,7 @@ def test_a_run_carries_its_code_and_runs_only_what_is_trusted(cli, tmp_path, mon
     cli("resume", moved, "--steps", 32)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("size", [0, 128, 129, 145])
 def test_little_data_trains_or_states_the_minimum(cli, tmp_path, size):
     (tmp_path / "text.txt").write_text(story(size))
@@ -138,6 +141,7 @@ def test_a_run_inside_the_data_folder_is_not_data(cli, tmp_path, monkeypatch):
     cli("resume", "runs/dlm", "--steps", 2)
 
 
+@pytest.mark.slow
 def test_documents_do_not_see_each_other_when_the_state_is_reset(cli, tmp_path):
     def write(name, *documents):
         (tmp_path / name).write_text("".join(json.dumps({"text": text}) + "\n" for text in documents))
@@ -157,6 +161,7 @@ def test_documents_do_not_see_each_other_when_the_state_is_reset(cli, tmp_path):
     )
 
 
+@pytest.mark.slow
 def test_a_recurrence_from_a_file_trains_and_is_compared(cli, corpus, tmp_path):
     (tmp_path / "mine.py").write_text("def forgetful(state, decay, drive):\n    return drive")
     for name, recurrence, steps in [("worse", f"{tmp_path / 'mine.py'}:forgetful", 2), ("better", "exclusive", 30)]:

@@ -32,6 +32,7 @@ def edit(path, change):
     path.write_text(json.dumps(stored))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("setting", ["name", "recurrence"])
 @pytest.mark.parametrize("name", ["x.py:-", "x.py:cell", "x.py:", "{}/theirs.py:a b", "theirs:cell", "theirs:-"])
 def test_no_spelling_of_a_name_runs_a_strangers_code(cli, trap, setting, name):

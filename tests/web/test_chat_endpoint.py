@@ -132,6 +132,7 @@ def test_tools_reach_a_template_that_shows_them():
     assert tokenizer.decode(parse_chat(body | {"tool_choice": "none"}, tokenizer, None).rows[0].window) == "Go"
 
 
+@pytest.mark.slow
 def test_logprobs_are_the_model_s_own_whole_or_streamed(chat, chat_run):
     trained, options = ssmjax.load(chat_run), {"model": "talker", "messages": CAT, "temperature": 0, "logprobs": True}
     content = chat.create(**options, top_logprobs=3).choices[0].logprobs.content

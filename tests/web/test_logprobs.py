@@ -62,6 +62,7 @@ def test_a_batch_of_token_ids_as_the_harness_sends_it(complete, true_logs):
         assert np.equal(highest, found.token_logprobs[1:]).tolist() == [*(logs.argmax(axis=1)[:-1] == prompt[1:]), True]
 
 
+@pytest.mark.slow
 def test_drawn_tokens_have_the_model_s_own_scores_whole_or_streamed(complete, trained, true_logs):
     fields = {"prompt": "the é cat", "max_tokens": 40, "temperature": 0.05, "seed": 2}
     [choice], ids = complete(**fields, logprobs=3, echo=True).choices, trained.tokenizer.encode("the é cat")

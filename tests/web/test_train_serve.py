@@ -37,6 +37,7 @@ def train(recipe, corpus, out, settings, visit=None):
     return ssmjax.train(recipe, data=corpus, out=out, settings=settings | {"serve.port": 0}, **serving)
 
 
+@pytest.mark.slow
 def test_the_newest_weights_answer_and_training_is_undisturbed(corpus, tmp_path, capsys, monkeypatch):
     settings, texts, background, done = SMALL_SSM | {"steps": 30}, [], [], threading.Event()
 
@@ -98,7 +99,7 @@ def simulate(monkeypatch, calls, pace=None):
 
     monkeypatch.setattr(engines, "time", type("Clock", (), {"monotonic": lambda: sum(clock)}))
     monkeypatch.setattr(Decoder, "advance", advance)
-    monkeypatch.setattr(Decoder, "read", lambda *_: True)
+    monkeypatch.setattr(Decoder, "prefill", lambda *_: True)
     engine = engines.Engine(
         SSM(vocabulary_size=256),
         byte,
