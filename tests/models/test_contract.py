@@ -1,5 +1,6 @@
 """What every language model must do."""
 
+import codecs
 import functools
 
 import jax
@@ -106,7 +107,8 @@ def test_greedy_text_follows_the_logits_alone_or_in_a_batch(subject):
         ids = np.asarray(logits[..., :256].argmax(-1))
         drawn.append(ids[0, 0])
     greedy = Sampling(max_tokens=40, temperature=0)
-    expected = BYTES.decode(drawn).removesuffix("\ufffd")  # a last character that is not whole is left out
+    # Like ssmjax, an unfinished decoder leaves out a last character that more bytes could complete.
+    expected = codecs.getincrementaldecoder("utf-8")("replace").decode(bytes(map(int, drawn)))
     assert complete(model, params, BYTES, ["a"], greedy) == [expected]
     assert complete(model, params, BYTES, ["a", "a much longer prompt"], greedy)[0] == expected
 
