@@ -191,7 +191,7 @@ def test_an_option_goes_only_to_the_models_that_have_it(tmp_path, monkeypatch):
     settings = {"model.width": 16, "model.depth": 2, "model.mixer_options.window": 4, "steps_per_call": 2}
     assert [row["mixers"] for row in tiny("out", settings, mixers=mixers, lengths=[8])] == mixers
     options = [ssmjax.load(run).model.mixer_options for run in sorted((tmp_path / "out").glob("parity-*"))]
-    assert options == [{}, {"window": 4}]
+    assert options == [{"head_size": 16}, {"window": 4}]  # the first is every probe's default
 
 
 @pytest.mark.slow
