@@ -17,7 +17,6 @@ from ssmjax.data import corpus
 from ssmjax.data.counts import Counts, HeldOut, Portion
 from ssmjax.data.feeds import windows
 from ssmjax.data.recall import with_recall_slice
-from ssmjax.data.store import Corpus
 from ssmjax.data.tasks import TASKS, read_questions
 from ssmjax.errors import UserError, unknown
 from ssmjax.inference.needles import NEEDLES_A_LENGTH, score_needles
@@ -85,7 +84,7 @@ def evaluate(
     if task == "needle":
         prepared = corpus.prepare_to_score(recipes.change_data(trained.settings, changes), reporter, trained.tokenizer)
         return score_needles(
-            trained, _all_tokens(prepared.corpus), sizes.lengths, sizes.limit or NEEDLES_A_LENGTH, reporter
+            trained, prepared.corpus.all_tokens(), sizes.lengths, sizes.limit or NEEDLES_A_LENGTH, reporter
         )
     if task is not None:
         reading = recipes.change_data(Settings({}, ()), changes)
@@ -105,7 +104,7 @@ def evaluate(
         for path in () if is_split else set(reading.paths) & set(own.paths):
             reporter.warn(f"{run} was trained on {path}, so this is not a held-out loss.")
         text, start = prepared.corpus, trained.tokenizer.prompt_start
-        tokens = _all_tokens(text)
+        tokens = text.all_tokens()
         if tuple(tokens[: len(start)]) != tuple(start):  # once, as in lm-evaluation-harness, and not in each window
             tokens = np.concatenate([np.array(start, np.int32), tokens])
         whole = Portion("", 1, len(tokens), text.bytes_from(0 if start else 1))
@@ -144,10 +143,6 @@ def evaluate(
     bits = held_out.bits_per_byte(loss, trained.tokenizer.byte_lengths())
     targets = sum(max(0, portion.tokens - 1) for portion, _ in held_out.each())
     return {"loss": loss, "bits_per_byte": bits, "tokens": targets, "seq_len": window, "terms": recorded | terms}
-
-
-def _all_tokens(text: Corpus) -> np.ndarray:
-    return np.concatenate([text.train, text.validation]) if len(text.validation) else text.train
 
 
 def _count(trained: TrainedModel, changes: Mapping[str, Any], reporter: Reporter) -> Counts:

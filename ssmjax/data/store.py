@@ -50,6 +50,10 @@ class Corpus:
     warnings: Warnings = field(default_factory=dict)
     reading: Reading = field(default_factory=Reading)
 
+    def all_tokens(self) -> np.ndarray:
+        """Without a copy, where none is held out."""
+        return np.concatenate([self.train, self.validation]) if len(self.validation) else self.train
+
     def bytes_from(self, position: int) -> int | None:
         """Of the text, from that token of `train` and `validation` to their end, if the store knows."""
         before = self.reading.bytes_before.get(position)

@@ -106,8 +106,7 @@ class HeldOutScores(Scorer):
 
     def _tokens(self, settings: Settings, tokenizer: Tokenizer, reporter: Reporter) -> np.ndarray:
         reading = recipes.change_data(settings, recipes.changes({}, self.test_data))
-        corpus = prepare_to_score(reading, reporter, tokenizer).corpus
-        return np.concatenate([corpus.train, corpus.validation])
+        return prepare_to_score(reading, reporter, tokenizer).corpus.all_tokens()
 
 
 def has_diverged(run: Path) -> bool:

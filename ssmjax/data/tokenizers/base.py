@@ -49,11 +49,6 @@ class Tokenizer(ABC):
         """The ids of a prompt that is to be followed by one of `choices`, and the ids of each of those."""
         return self.encode_prompt(context), [self.encode(choice) for choice in choices]
 
-    def encode_pieces(self, pieces: Sequence[str | None]) -> np.ndarray:
-        """The ids of each piece of normalised text, in a row. None stands for the end-of-text token, if any."""
-        ending = np.array([] if self.end_of_text is None else [self.end_of_text], np.int32)
-        return np.concatenate([ending[:0], *(ending if it is None else self.encode_normalised(it) for it in pieces)])
-
     def decode(self, ids: ArrayLike) -> str:
         return self._decode(np.asarray(ids, dtype=np.int64).reshape(-1))
 

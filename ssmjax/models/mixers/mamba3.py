@@ -13,7 +13,6 @@ from ssmjax.mixers import (
     State,
     Stream,
     constant,
-    log_uniform,
     scaled,
     sigmoid,
     silu,
@@ -61,7 +60,7 @@ class Mamba3(MatrixMixer):
             sizes = [inner, inner, size, size, heads, heads, heads, self.pairs]
             gate, value, key, query, *controls = self.project("input", x, sizes)
             step, rate, balance, speed = (it.astype(jnp.float32) for it in controls)
-            step = jax.nn.softplus(step + self.weight("step_bias", Parameter((heads,), _step_bias)))[..., None]
+            step = self.step_sizes(step)
             rate = jnp.where(rate < 0, 1 / (1 + jnp.abs(rate)), 1 + rate)
             log_decay = -step * jnp.maximum(rate, _SLOWEST_RATE)[..., None]
             self.sow("intermediates", "log_decay", log_decay)
@@ -119,7 +118,3 @@ def _turned(x: jax.Array, turns: jax.Array) -> jax.Array:
     real, imaginary, still = jnp.split(x, [pairs, 2 * pairs], axis=-1)
     cos, sin = jnp.cos(2 * np.pi * turns), jnp.sin(2 * np.pi * turns)
     return jnp.concatenate([real * cos - imaginary * sin, real * sin + imaginary * cos, still], axis=-1)
-
-
-def _step_bias(random: np.random.Generator, shape: tuple[int, ...]) -> np.ndarray:
-    return np.log(np.expm1(log_uniform(0.001, 0.1)(random, shape)))  # the inverse of softplus

@@ -70,9 +70,14 @@ class MatrixMixer(Mixer):
         return [silu(it) for it in results], jax.tree.map(lambda *each: jnp.concatenate(each, axis=-1), *histories)
 
     @nn.nowrap
+    def step_sizes(self, x: Float[Array, "batch time steps"]) -> Float[Array, "batch time heads each"]:
+        """Mamba's dt, for a mixer with a decay of its own."""
+        return self.by_head(jax.nn.softplus(x + self.weight("step_bias", Parameter(x.shape[-1:], _step_bias))))
+
+    @nn.nowrap
     def step_and_log_decay(self, x: Float[Array, "batch time steps"]) -> tuple[Array, Array]:
         """Mamba's dt and g, as [batch, time, heads, steps of a head]. As vectors, their weights get no weight decay."""
-        step = self.by_head(jax.nn.softplus(x + self.weight("step_bias", Parameter(x.shape[-1:], _step_bias))))
+        step = self.step_sizes(x)
         log_decay = scaled(step, -jnp.exp(self.weight("log_rate", Parameter((self.heads,), _log_rate)))[:, None])
         self.sow("intermediates", "log_decay", log_decay)
         return step, log_decay
