@@ -8,24 +8,32 @@ from ssmjax.models.layers import rms_norm, sigmoid, silu, unit
 from ssmjax.models.mixers.base import Host, Mixer, Stream
 from ssmjax.models.mixers.matrix import MatrixMixer
 from ssmjax.models.parameters import constant, log_uniform, normal, taps
-from ssmjax.ops.attention import Span, attend
+from ssmjax.ops.attention import Found, Span, attend, attend_in_part, combine
+from ssmjax.ops.key_cache import Heads, Seen, leaving, look_back
 from ssmjax.ops.products import scaled, stored
 from ssmjax.ops.recurrences import vector_recurrence
 from ssmjax.settings.validation import Count, Natural, Positive
 
 __all__ = [
     "Count",
+    "Found",
+    "Heads",
     "Host",
     "MatrixMixer",
     "Mixer",
     "Natural",
     "Positive",
+    "Seen",
     "Span",
     "State",
     "Stream",
     "attend",
+    "attend_in_part",
+    "combine",
     "constant",
+    "leaving",
     "log_uniform",
+    "look_back",
     "normal",
     "rms_norm",
     "scaled",

@@ -21,6 +21,7 @@ Queries = Float[Array, "batch heads time size"]
 Keys = Float[Array, "batch fewer_heads keys size"]  # or values. Each head serves a group of neighbouring query heads
 
 _CPU_BLOCK, _DEVICE_BLOCK = 128, 512
+_FEWEST_KEYS = 16  # in a block
 _STRETCHES = 4  # of a causal input. Each reads only the keys up to its own end, and is compiled apart
 _LONGEST_ROW = 16  # in blocks. Beyond it, the scores of one block of queries for every key take too much memory
 _UNSEEN = -1e30  # a finite score, so that a query that sees nothing in a block gives no NaN
@@ -34,6 +35,13 @@ class Span(NamedTuple):
 
     def holds(self, keys: Int[Array, " keys"]) -> Bool[Array, "batch time keys"]:
         return (self.first[..., None] <= keys) & (keys <= self.last[..., None])
+
+
+class Found(NamedTuple):
+    """What queries found in a part of their keys, and how much that part counts beside others."""
+
+    values: Queries  # zeros where the part is empty
+    log_total: Float[Array, "batch heads time 1"]  # the log of the sum of exp(score)
 
 
 class AttentionCall(NamedTuple):
@@ -70,14 +78,50 @@ def attend(
     if usable and time > 1:
         operands = (it.astype(jnp.bfloat16 if precision == "bf16" else jnp.float32) for it in (query, key, value))
         return on_own_rows(FUSED[usable[0]], (0, 0, 0, 0), 0)(*operands, spans).astype(query.dtype)
-    if on_cpu():
-        block, whole = _CPU_BLOCK, keys <= 2 * _CPU_BLOCK
-    else:  # each turn of a loop waits for the host, which costs more than reading the empty part of a cache
-        block, whole = _DEVICE_BLOCK, time * keys <= (2 * _DEVICE_BLOCK) ** 2
+    block, whole = _block_and_whole(time, keys)
     if whole:
         return _attend_whole(query, key, value, spans, precision)
-    by_rows = causal and keys <= _LONGEST_ROW * block
-    return (attend_causally if by_rows else attend_in_blocks)(query, key, value, spans, precision, block)
+    if causal and keys <= _LONGEST_ROW * block:
+        return attend_causally(query, key, value, spans, precision, block)
+    return attend_in_blocks(query, key, value, spans, precision, block).values.astype(query.dtype)
+
+
+def attend_in_part(query: Queries, key: Keys, value: Keys, spans: Sequence[Span], longest: int) -> Found:
+    """As `attend`, for a part that `combine` joins to others. Its spans may be empty, and hold at most `longest`."""
+    run, (batch, heads, time, size) = defaults.value, query.shape
+    run.notice(AttentionCall(size, heads // key.shape[1], complete=False))
+    if "kernel" in run.fused_attention and time > 1:
+        from ssmjax.ops.kernels.attention import fused_attention
+
+        operands = (it.astype(jnp.bfloat16 if run.precision == "bf16" else jnp.float32) for it in (query, key, value))
+        return Found(*on_own_rows(fused_attention, (0, 0, 0, 0), 0)(*operands, spans))
+    block, whole = _block_and_whole(time, key.shape[2])
+    if not whole:
+        return attend_in_blocks(query, key, value, spans, run.precision, block, longest if on_cpu() else None)
+    mask = functools.reduce(jnp.logical_or, (span.holds(jnp.arange(key.shape[2])) for span in spans))
+    mask = jnp.tile(mask, (1, heads // key.shape[1], 1))[:, None]
+    grouped = (query.astype(jnp.float32) * size**-0.5).reshape(batch, key.shape[1], -1, size)
+    scores = jnp.where(mask, contract("bhqd,bhkd->bhqk", grouped, key.astype(jnp.float32), run.precision), _UNSEEN)
+    log_total = jax.nn.logsumexp(scores, axis=-1, keepdims=True)
+    shares = jnp.where(mask, jnp.exp(scores - log_total), 0)
+    found = contract("bhqk,bhkd->bhqd", shares, value.astype(jnp.float32), run.precision)
+    return Found(found.reshape(query.shape), log_total.reshape(batch, heads, time, 1))
+
+
+def combine(parts: Sequence[Found]) -> Queries:
+    """What one softmax over all the parts would have found, in float32."""
+    top = jax.lax.stop_gradient(functools.reduce(jnp.maximum, (part.log_total for part in parts)))
+    shares = [jnp.exp(part.log_total - top) for part in parts]
+    total = functools.reduce(jnp.add, shares)
+    return functools.reduce(jnp.add, (share / total * part.values for share, part in zip(shares, parts, strict=True)))
+
+
+def _block_and_whole(time: int, keys: int) -> tuple[int, bool]:
+    """How many queries to take at a time, and whether it is quicker to take them all."""
+    if on_cpu():
+        return _CPU_BLOCK, keys <= 2 * _CPU_BLOCK
+    # Each turn of a loop waits for the host, which costs more than reading the empty part of a cache.
+    return _DEVICE_BLOCK, time * keys <= (2 * _DEVICE_BLOCK) ** 2
 
 
 def _attend_with_cudnn(query: Queries, key: Keys, value: Keys, spans: Sequence[Span]) -> Queries:
@@ -89,7 +133,7 @@ def _attend_with_cudnn(query: Queries, key: Keys, value: Keys, spans: Sequence[S
 def _attend_with_kernel(query: Queries, key: Keys, value: Keys, spans: Sequence[Span]) -> Queries:
     from ssmjax.ops.kernels.attention import fused_attention
 
-    return fused_attention(query, key, value, spans)
+    return fused_attention(query, key, value, spans)[0]
 
 
 FUSED = {"cudnn": _attend_with_cudnn, "kernel": _attend_with_kernel}
@@ -128,8 +172,14 @@ def attend_causally(
 
 
 def attend_in_blocks(
-    query: Queries, key: Keys, value: Keys, spans: Sequence[Span], precision: str, block: int
-) -> Queries:
+    query: Queries,
+    key: Keys,
+    value: Keys,
+    spans: Sequence[Span],
+    precision: str,
+    block: int,
+    longest: int | None = None,
+) -> Found:
     (batch, heads, time, size), group = query.shape, query.shape[1] // key.shape[1]
     queries = _cut(query.astype(jnp.float32) * size**-0.5, 2, block)
     # The heads of a group lie end to end along time, so that one product serves them all.
@@ -139,8 +189,9 @@ def attend_in_blocks(
         for first, last in spans
     ]
     key, value = key.astype(jnp.float32), value.astype(jnp.float32)
-    found = _blocked(precision, min(block, key.shape[2]), grouped, key, value, spans)
-    return _join(found.reshape(queries.shape), time).astype(query.dtype)
+    key_block = min(block, key.shape[2], max(longest or block, _FEWEST_KEYS))
+    results = _blocked(precision, key_block, grouped, key, value, spans)
+    return Found(*(_join(it.reshape(*queries.shape[:-1], -1), time) for it in results))
 
 
 def _cut(x: Array, axis: int, block: int, fill: int = 0) -> Array:
@@ -177,13 +228,13 @@ def _visit(
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
-def _blocked(precision: str, block: int, queries: Array, key: Keys, value: Keys, spans: Sequence[Span]) -> Array:
+def _blocked(precision: str, block: int, queries: Array, key: Keys, value: Keys, spans: Sequence[Span]) -> tuple:
     return _forward(precision, block, queries, key, value, spans)[0]
 
 
 def _forward(
     precision: str, block: int, queries: Array, key: Keys, value: Keys, spans: Sequence[Span]
-) -> tuple[Array, tuple]:
+) -> tuple[tuple, tuple]:
     def add(carry: tuple[Array, ...], start: Array, scores: Array, keys: Keys, values: Keys) -> tuple[Array, ...]:
         before, total, found = carry
         top = jnp.maximum(before, scores.max(axis=-1, keepdims=True))
@@ -200,10 +251,11 @@ def _forward(
         return found / total, top + jnp.log(total)
 
     found, log_totals = jax.lax.map(answer, (queries, spans))
-    return found, (queries, key, value, spans, found, log_totals)
+    return (found, log_totals), (queries, key, value, spans, found, log_totals)
 
 
-def _backward(precision: str, block: int, saved: tuple, cotangents: Array) -> tuple[Array, Keys, Keys, None]:
+def _backward(precision: str, block: int, saved: tuple, pulls: tuple) -> tuple[Array, Keys, Keys, None]:
+    cotangents, to_log_totals = pulls
     queries, key, value, spans, found, log_totals = saved
     product = functools.partial(contract, precision=precision)
 
@@ -227,7 +279,7 @@ def _backward(precision: str, block: int, saved: tuple, cotangents: Array) -> tu
         to_query, *onward = _visit(precision, block, query, key, value, spans, add, (jnp.zeros_like(query), *carry))
         return tuple(onward), to_query
 
-    given = queries, spans, log_totals, cotangents, (found * cotangents).sum(axis=-1, keepdims=True)
+    given = queries, spans, log_totals, cotangents, (found * cotangents).sum(axis=-1, keepdims=True) - to_log_totals
     (to_key, to_value), to_queries = jax.lax.scan(pull, (jnp.zeros_like(key), jnp.zeros_like(value)), given)
     return to_queries, to_key, to_value, None
 

@@ -60,7 +60,7 @@ def scattered_example(time, keys, loudness, size=4):
 def test_blocks_match_a_float64_reference_with_every_gradient(time, keys, block, loudness, precision, tolerance):
     inputs, spans, cotangent, wanted = scattered_example(time, keys, loudness)
     assert_matches(
-        lambda *given: attend_in_blocks(*given, spans, precision, block), inputs, cotangent, wanted, tolerance
+        lambda *given: attend_in_blocks(*given, spans, precision, block)[0], inputs, cotangent, wanted, tolerance
     )
 
 
@@ -126,7 +126,7 @@ def test_keys_that_no_query_of_a_block_sees_are_never_read():
     time = np.arange(32)[None]
     x = np.ones((1, 1, 32, 4), np.float32)
     spoiled = np.where((time < 8) | (time >= 29), np.nan, 1)[:, None, :, None] * x
-    found = attend_in_blocks(x, spoiled, spoiled, [Span(np.maximum(time - 3, 0), time)], "fp32", 4)
+    found = attend_in_blocks(x, spoiled, spoiled, [Span(np.maximum(time - 3, 0), time)], "fp32", 4)[0]
     np.testing.assert_allclose(found[0, 0, 12:24], 1, rtol=1e-6)
 
 

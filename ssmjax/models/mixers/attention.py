@@ -1,17 +1,26 @@
 """Causal attention over the new tokens and a cache of earlier ones."""
 
-from collections.abc import Sequence
-
 import flax.linen as nn
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float
+from jaxtyping import Array
 
 from ssmjax import Segments, UserError
-from ssmjax.mixers import Count, Mixer, Natural, Positive, Span, State, Stream, attend
-
-Heads = Float[Array, "batch heads time size"]
-Cache = Sequence[Heads]  # keys and values: a slot for each sink, and then a ring of slots for the later tokens
+from ssmjax.mixers import (
+    Count,
+    Found,
+    Heads,
+    Mixer,
+    Natural,
+    Positive,
+    Seen,
+    State,
+    Stream,
+    attend,
+    attend_in_part,
+    combine,
+    look_back,
+)
 
 _LONGEST_WINDOW = 2**30  # positions are int32
 
@@ -80,19 +89,48 @@ class Attention(Mixer):
 
     @nn.compact
     def __call__(self, x: Stream, state: State, segments: Segments) -> tuple[Stream, State]:
-        host, (heads, size), positions = self.host, self.cached_heads, segments.positions
+        query, key, value = self.queries_keys_values(x)
+        key = self.rotate(key, segments.positions)
+        seen, cache = look_back((key, value), state["cache"], segments, bool(self.window), self.sinks)
+        if self.sinks:
+            found = combine(self.window_and_sinks(query, seen, segments)).astype(query.dtype)
+        else:
+            causal = segments.earlier is None and not self.window
+            complete = causal and segments.resets is None
+            query = self.rotate(query, segments.positions)
+            found = attend(query, seen.key, seen.value, seen.recent, causal=causal, complete=complete)
+        if not (self.window or segments.is_plain):  # past the context the cache forgets, which must not go unnoticed
+            found = jnp.where(segments.positions[:, None, :, None] < self.host.context, found, jnp.nan)
+        return self.finish(x, found), {"cache": tuple(cache)}
+
+    @nn.nowrap
+    def queries_keys_values(self, x: Stream) -> tuple[Heads, Heads, Heads]:
+        """Before RoPE."""
+        host, (heads, size) = self.host, self.cached_heads
         joined = self.dense("qkv", x, (host.heads + 2 * heads) * size)
         parts = jnp.split(joined, [host.heads * size, (host.heads + heads) * size], axis=-1)
         query, key, value = (it.reshape(*x.shape[:2], -1, size).swapaxes(1, 2) for it in parts)
-        if not host.learned_positions:
-            query, key = (_rotate(it, positions, self.frequencies()) for it in (query, key))
-        (key, value), spans, cache = _look_back((key, value), state["cache"], segments, bool(self.window), self.sinks)
-        causal = segments.earlier is None and not self.window
-        found = attend(query, key, value, spans, causal=causal, complete=causal and segments.resets is None)
+        return query, key, value
+
+    @nn.nowrap
+    def rotate(self, x: Heads, positions: Array) -> Heads:
+        return x if self.host.learned_positions else _rotate(x, positions, self.frequencies())
+
+    @nn.nowrap
+    def window_and_sinks(self, query: Heads, seen: Seen, segments: Segments) -> list[Found]:
+        """However long the text, the sinks seem no further back than the context, which is all that RoPE was taught."""
+        for_window = self.rotate(query, segments.positions)
+        for_sinks = self.rotate(query, jnp.minimum(segments.positions, self.host.context - 1))
+        return [
+            attend_in_part(for_window, seen.key, seen.value, seen.recent, self.window),
+            attend_in_part(for_sinks, seen.key, seen.value, seen.sinks, self.sinks),
+        ]
+
+    @nn.nowrap
+    def finish(self, x: Stream, found: Heads) -> Stream:
+        """From what the heads found to the mixer's output."""
         found = found.swapaxes(1, 2).reshape(*x.shape[:2], -1)
-        if not (self.window or segments.is_plain):  # past the context the cache forgets, which must not go unnoticed
-            found = jnp.where(positions[..., None] < host.context, found, jnp.nan)
-        return self.dense("attention_output", found, host.width, residual=True), {"cache": tuple(cache)}
+        return self.dense("attention_output", found, self.host.width, residual=True)
 
 
 def _rotate(x: Heads, positions: Array, frequencies: np.ndarray) -> Heads:
@@ -104,64 +142,3 @@ def _rotate(x: Heads, positions: Array, frequencies: np.ndarray) -> Heads:
     angles = (positions[:, None, :, None].astype(jnp.int32) * steps).astype(jnp.float32) * (2 * np.pi / 2**32)
     (first, second), cos, sin = jnp.split(x, 2, axis=-1), jnp.cos(angles), jnp.sin(angles)
     return jnp.concatenate([first * cos - second * sin, second * cos + first * sin], axis=-1).astype(x.dtype)
-
-
-def _look_back(
-    new: Cache, cache: Cache, segments: Segments, slides: bool, sinks: int
-) -> tuple[Cache, list[Span], Cache]:
-    """The keys and values to attend to, the spans of them that each token sees, and the cache with `new` in it."""
-    slots, origins = cache[0].shape[2], segments.origins
-    ring = slots - sinks
-    # What each token sees, as positions in its own text. Padding counts on, so that its keys lie near its neighbours'.
-    positions = jnp.arange(segments.shape[1]) - origins if segments.forest is None else segments.positions
-    seen = [Span(jnp.maximum(sinks, positions + 1 - ring), positions)]
-    first_tokens = Span(0 * positions, jnp.minimum(sinks - 1, positions))
-    seen += [first_tokens] if sinks else []
-    if segments.forest is not None:
-        root, trunk_end, start = segments.forest.landmarks
-        trunk = jnp.where(start > root, trunk_end + 1 - root, 0)  # how many of a branch's positions lie there
-        return new, [part for span in seen for part in _split(span, trunk, root, start)], cache
-    onward = _remember(new, cache, segments, slides, sinks)
-    if segments.earlier is None:
-        return new, [_moved(span, origins) for span in seen], onward
-    # Decoding must not copy the cache. It serves as it is if no new token has overwritten what another one sees.
-    if segments.shape[1] == 1 or (segments.resets is None and not slides):
-        return onward, [Span(0 * positions, jnp.minimum(segments.positions, slots - 1))], onward
-    each = jnp.arange(slots)
-    in_order = jnp.where(each < sinks, each, _slot(segments.earlier[:, None] - slots + each, sinks, ring))
-    before = (jnp.take_along_axis(it, in_order[:, None, :, None], axis=2, mode="promise_in_bounds") for it in cache)
-    both = [jnp.concatenate(pair, axis=2) for pair in zip(before, new, strict=True)]
-    spans = [_moved(seen[0], slots + origins)]
-    if sinks:  # those of earlier calls are in their own slots, and the others among the new keys
-        spans += _split(first_tokens, jnp.maximum(-origins, 0), 0, slots + jnp.maximum(origins, 0))
-    return both, spans, onward
-
-
-def _moved(span: Span, by: Array) -> Span:
-    return Span(span.first + by, span.last + by)
-
-
-def _split(span: Span, count: Array, early: Array | int, late: Array) -> list[Span]:
-    """The keys of a span of positions, if the first `count` positions lie from `early` on, and the rest from `late`."""
-    return [
-        Span(early + span.first, early + jnp.minimum(span.last, count - 1)),
-        Span(late + jnp.maximum(span.first - count, 0), late + span.last - count),
-    ]
-
-
-def _slot(positions: Array, sinks: int, ring: int) -> Array:
-    """Where tokens that are not sinks are kept."""
-    return sinks + (positions - sinks) % ring
-
-
-def _remember(new: Cache, cache: Cache, segments: Segments, slides: bool, sinks: int) -> Cache:
-    """The cache with as much of each row's last text as it has room for: the end if it `slides`, or else the start."""
-    (batch, heads, slots, _), origins, positions = cache[0].shape, segments.origins, segments.positions
-    ring, is_sink = slots - sinks, positions < sinks
-    fits = positions >= segments.total[:, None] - ring if slides else positions < slots
-    stays = segments.real & (origins == origins[:, -1:]) & (fits | is_sink)
-    own = jnp.where(is_sink, positions, _slot(positions, sinks, ring))
-    # With an index for each leading axis, XLA writes in place. It would otherwise transpose the whole cache.
-    rows, each_head = np.ogrid[:batch, :heads, :1][:2]
-    place = rows, each_head, jnp.where(stays, own, slots)[:, None]
-    return [jnp.asarray(old).at[place].set(added, mode="drop") for old, added in zip(cache, new, strict=True)]

@@ -32,32 +32,37 @@ class Tiling(NamedTuple):
     stages: int
 
 
-def fused_attention(query: Array, key: Array, value: Array, spans: Sequence[tuple[Array, Array]]) -> Array:
-    """What `ssmjax.ops.attention.attend` computes, for its shapes. The operands are all bf16 or all float32."""
+def fused_attention(
+    query: Array, key: Array, value: Array, spans: Sequence[tuple[Array, Array]]
+) -> tuple[Array, Array]:
+    """What `ssmjax.ops.attention.attend_in_part` computes, for its shapes. The operands are all bf16 or all float32."""
     # The kernels read every key that a span names, so none may reach outside the array.
     clipped = [jnp.stack([jnp.maximum(first, 0), jnp.minimum(last, key.shape[2] - 1)], 1) for first, last in spans]
     ends = jnp.stack(clipped, 1).astype(jnp.int32)
     ends = jnp.broadcast_to(ends, (len(query), *ends.shape[1:]))
-    return _attention(*(it.swapaxes(1, 2) for it in (query, key, value)), ends).swapaxes(1, 2)
+    found, log_totals = _attention(*(it.swapaxes(1, 2) for it in (query, key, value)), ends)
+    return found.swapaxes(1, 2), log_totals[..., None]
 
 
 @jax.custom_vjp
-def _attention(query: Array, key: Array, value: Array, ends: Array) -> Array:
+def _attention(query: Array, key: Array, value: Array, ends: Array) -> tuple[Array, Array]:
     return _forward(query, key, value, ends)[0]
 
 
-def _forward(query: Array, key: Array, value: Array, ends: Array) -> tuple[Array, tuple]:
+def _forward(query: Array, key: Array, value: Array, ends: Array) -> tuple[tuple, tuple]:
     batch, time, heads, _ = query.shape
     inputs = query, key, value, ends
     outputs = query, jax.ShapeDtypeStruct((batch, heads, time), jnp.float32)
     found, log_totals = _launch(attention_forward, inputs, outputs)
-    return found, (inputs, found, log_totals)
+    return (found, log_totals * math.log(2)), (inputs, found, log_totals)
 
 
-def _backward(saved: tuple, cotangent: Array) -> tuple[Array, Array, Array, None]:
+def _backward(saved: tuple, pulls: tuple) -> tuple[Array, Array, Array, None]:
+    cotangent, to_log_totals = pulls
     inputs, found, log_totals = saved
     query, key, value, ends = inputs
-    to_query, means = _launch(attention_to_queries, (*inputs, log_totals, cotangent, found), (query, log_totals))
+    given = *inputs, log_totals, cotangent, found, to_log_totals
+    to_query, means = _launch(attention_to_queries, given, (query, log_totals))
     viewers = _viewers(ends, key.shape[1], _tiling(query).own)
     to_key, to_value = _launch(attention_to_keys, (*inputs, log_totals, cotangent, means, viewers), (key, value))
     return to_query, to_key, to_value, None
@@ -241,6 +246,7 @@ def attention_to_queries(
     log_totals: tl.tensor,
     cotangent: tl.tensor,
     found: tl.tensor,
+    to_log_totals: tl.tensor,
     to_query: tl.tensor,
     means: tl.tensor,
     time: tl.constexpr,
@@ -264,6 +270,7 @@ def attention_to_queries(
     each_query = (tl.program_id(2) * heads + head) * time + places
     cotangents = _read(cotangent, own_block, channels, size)
     mean = tl.sum(cotangents.to(tl.float32) * _read(found, own_block, channels, size).to(tl.float32), 1)
+    mean -= tl.load(to_log_totals + each_query, places < time, 0)
     tl.store(means + each_query, mean, places < time)
     log_total = tl.load(log_totals + each_query, places < time, 0)
     to_queries = tl.zeros((own, columns), tl.float32)
