@@ -1,9 +1,11 @@
 """`export`: a model's weights as files for another program."""
 
+import functools
 import os
 import shutil
 import stat
 import tempfile
+from collections.abc import Callable
 from pathlib import Path
 
 from ssmjax.api.load import Source, load
@@ -12,21 +14,29 @@ from ssmjax.convert.folders import source_files
 from ssmjax.convert.privacy import restrict
 from ssmjax.errors import UserError, unknown
 from ssmjax.files import is_empty, local_path
+from ssmjax.inference.trained import TrainedModel
 from ssmjax.reporting import Reporter
 
 # Each takes a model, an empty folder (for gguf, a file's path) and a reporter.
-_WRITERS = {"safetensors": exported.write, "hf": hf.write, "gguf": gguf.write, "nx": nx.write}
+_Writer = Callable[[TrainedModel, Path, Reporter], None]
+_WRITERS: dict[str, _Writer] = {"safetensors": exported.write, "hf": hf.write, "gguf": gguf.write, "nx": nx.write}
 
 
 def export(
-    run: Source, *, format: str, out: str | Path, checkpoint: str = "latest", reporter: Reporter | None = None
+    run: Source,
+    *,
+    format: str,
+    out: str | Path,
+    checkpoint: str = "latest",
+    dtype: str = "f32",
+    reporter: Reporter | None = None,
 ) -> list[Path]:
     """Write the weights of a run or a loaded model into the new or empty folder `out`. Returns the files.
 
-    For the format "gguf", `out` is a new file.
+    For the format "gguf", `out` is a new file, and `dtype` is the type of its matrices: "f32", "f16", "bf16"
+    or "q8_0".
     """
-    if format not in _WRITERS:
-        raise unknown("format", format, _WRITERS)
+    write = _writer(format, dtype)
     path, reporter, one_file = local_path(out), reporter or Reporter(), format == "gguf"
     if one_file and os.path.lexists(path):
         raise UserError(f"{out} exists, so it is left alone. Give --out the name of a new file, such as model.gguf.")
@@ -42,7 +52,7 @@ def export(
         written = Path(partial, "export")
         if not one_file:
             written.mkdir()
-        _WRITERS[format](trained, written, reporter)
+        write(trained, written, reporter)
         if not sources:  # weights in memory may have come from any run
             written.chmod(written.stat().st_mode & stat.S_IRWXU)
         restrict(written, sources)
@@ -51,3 +61,14 @@ def export(
             return [written.replace(path)]
         path.mkdir(written.stat().st_mode, exist_ok=True)
         return [Path(shutil.move(file, path)) for file in sorted(written.iterdir())]
+
+
+def _writer(format: str, dtype: str) -> _Writer:
+    if format not in _WRITERS:
+        raise unknown("format", format, _WRITERS)
+    dtype = gguf.checked_dtype(dtype)
+    if format == "gguf":
+        return functools.partial(gguf.write, dtype=dtype)
+    if dtype != "f32":
+        raise UserError(f"The {format} format is always written in f32. Leave --dtype out, or use --format gguf.")
+    return _WRITERS[format]

@@ -81,7 +81,8 @@ def export(
     format: Annotated[str, Option(metavar="safetensors|hf|gguf|nx", help="The kind of files to write.")],
     out: Annotated[str, Option(metavar="PATH", help="A new or empty folder. For gguf, a new file.")],
     checkpoint: options.Checkpoint = "latest",
+    dtype: Annotated[str, Option(metavar="f32|f16|bf16|q8_0", help="For gguf: the type of its matrices.")] = "f32",
 ) -> None:
     """Write a run's weights for another program."""
-    files = reported(ssmjax.export, run, format=format, out=out, checkpoint=checkpoint)
+    files = reported(ssmjax.export, run, format=format, out=out, checkpoint=checkpoint, dtype=dtype)
     print(*files, sep="\n")

@@ -3,6 +3,7 @@
 import json
 import subprocess
 
+import gguf
 import numpy as np
 import pytest
 from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, trainers
@@ -39,8 +40,10 @@ def llama(program, file, *arguments):
     return done.stdout.decode(errors="replace")
 
 
-def assert_same_in_llama_cpp(run, tolerance=1e-4):
-    file, folder, ours = export(run, "gguf"), run.with_name("logits"), ssmjax.load(run).tokenizer
+def assert_same_in_llama_cpp(run, tolerance=1e-4, dtype="f32"):
+    (file,) = ssmjax.export(run, format="gguf", out=run.with_name(f"{dtype}.gguf"), dtype=dtype)
+    folder = run.with_name(f"{dtype}-logits")
+    ours = ssmjax.load(run).tokenizer
     exact = ["-t", "1", "-c", "256", "-ctk", "f32", "-ctv", "f32", "-fa", "off", "--no-escape"]
     llama("debug", file, "-p", TEXT, "--save-logits", "--logits-output-dir", folder, *exact)
     (ids,) = folder.glob("*-tokens.bin")
@@ -85,6 +88,35 @@ def test_a_gpt(tmp_path):
     model = SMALL_GPT | {"context": 64, "activation": "gelu_tanh"}
     # llama.cpp looks GELU up in a table of float16.
     assert_same_in_llama_cpp(make_run(tmp_path / "run", model, named_tokenizer("byte")), tolerance=1e-3)
+
+
+def stored_tensors(file):
+    return {it.name: (it.tensor_type.name, it.data.tobytes()) for it in gguf.GGUFReader(file).tensors}
+
+
+@pytest.mark.parametrize(
+    "model",
+    [
+        SMALL_LLAMA | {"width": 32, "mlp_width": 64, "tied": False},
+        SMALL_MAMBA | {"width": 32, "mixer_options": MAMBA_OPTIONS | {"groups": 2}},
+        SMALL_GPT | {"width": 32, "mlp_width": 96, "context": 64, "activation": "gelu_tanh"},
+    ],
+    ids=["llama", "mamba2", "gpt2"],
+)
+def test_smaller_types_run_and_are_what_llama_quantize_makes(model, tmp_path):
+    run = make_run(tmp_path / "run", model)
+    whole = export(run, "gguf")
+    for dtype, tolerance in {"f16": 3e-3, "bf16": 3e-2, "q8_0": 5e-2}.items():
+        ours = assert_same_in_llama_cpp(run, tolerance, dtype)
+        subprocess.run(["llama-quantize", whole, tmp_path / "theirs", dtype, "1"], check=True, capture_output=True)
+        assert stored_tensors(ours) == stored_tensors(tmp_path / "theirs")
+
+
+def test_rows_that_do_not_fill_blocks_of_q8_0_are_kept_in_f16(tmp_path):
+    stored = stored_tensors(
+        assert_same_in_llama_cpp(make_run(tmp_path / "run", SMALL_LLAMA | {"width": 32}), 5e-2, "q8_0")
+    )
+    assert [stored[f"blk.0.ffn_{name}.weight"][0] for name in ("norm", "up", "down")] == ["F32", "Q8_0", "F16"]
 
 
 @pytest.mark.parametrize("rules", ["digits", "gpt-4", "llama 3"])

@@ -1,31 +1,30 @@
-"""A model as one GGUF file, in float32, for llama.cpp."""
+"""A model as one GGUF file, for llama.cpp."""
 
 from pathlib import Path
-from types import ModuleType
 from typing import Any
-
-import numpy as np
 
 from ssmjax.convert.gguf.architectures import architecture
 from ssmjax.convert.gguf.chat import for_chat
+from ssmjax.convert.gguf.library import library
+from ssmjax.convert.gguf.storage import checked_dtype, write_file
 from ssmjax.convert.gguf.tokens import describe_tokens
 from ssmjax.data.tokenizers import Tokenizer
 from ssmjax.data.tokenizers.subword import SubwordTokenizer
-from ssmjax.errors import UserError
 from ssmjax.inference.sampling import model_defaults, sampling_for
 from ssmjax.inference.trained import TrainedModel
 from ssmjax.reporting import Reporter
 
+__all__ = ["checked_dtype", "write"]
 
-def write(trained: TrainedModel, file: Path, reporter: Reporter) -> None:
+
+def write(trained: TrainedModel, file: Path, reporter: Reporter, dtype: str = "f32") -> None:
     found = architecture(trained.model, trained.params)
     size = trained.tokenizer.vocabulary_size
     entries = {f"{found.name}.{key}": value for key, value in (found.sizes | {"vocab_size": size}).items()}
     entries |= _tokenizer_entries(trained.tokenizer, reporter)
     entries |= _sampling_entries(trained.tokenizer, found.sizes["context_length"])
-    gguf = _library()
+    gguf = library()
     writer = gguf.GGUFWriter(file, found.name)
-    writer.add_file_type(gguf.LlamaFileType.ALL_F32)
     for key, value in entries.items():
         is_unsigned = type(value) is int and not key.startswith("general.sampling.")
         writer.add_key_value(
@@ -33,17 +32,10 @@ def write(trained: TrainedModel, file: Path, reporter: Reporter) -> None:
         )
     architectures = {name: member for member, name in gguf.MODEL_ARCH_NAMES.items()}
     names = gguf.get_tensor_name_map(architectures[found.name], found.sizes["block_count"])
-    for theirs, tensor in found.tensors.items():
-        name = names.get_name(theirs, try_suffixes=(".weight", ".bias"))
-        # Rows that only pad the vocabulary are left out: we never draw them, and llama.cpp would.
-        rows = tensor[:size] if name in ("token_embd.weight", "output.weight") else tensor
-        writer.add_tensor(name, np.asarray(rows, np.float32))
-    try:
-        writer.write_header_to_file()
-        writer.write_kv_data_to_file()
-        writer.write_tensors_to_file()
-    finally:
-        writer.close()
+    tensors = {names.get_name(name, try_suffixes=(".weight", ".bias")): it for name, it in found.tensors.items()}
+    # Rows that only pad the vocabulary are left out: we never draw them, and llama.cpp would.
+    tensors |= {name: tensors[name][:size] for name in ("token_embd.weight", "output.weight") if name in tensors}
+    write_file(writer, tensors, dtype, reporter)
 
 
 def _tokenizer_entries(tokenizer: Tokenizer, reporter: Reporter) -> dict[str, Any]:
@@ -68,11 +60,3 @@ def _sampling_entries(tokenizer: Tokenizer, context: int) -> dict[str, Any]:
     if sampling.repetition_penalty:
         entries |= {"penalty_repeat": float(sampling.repetition_penalty), "penalty_last_n": context}
     return {f"general.sampling.{key}": value for key, value in entries.items()}
-
-
-def _library() -> ModuleType:
-    try:
-        import gguf
-    except ImportError as error:
-        raise UserError("Writing GGUF needs the gguf package. Run: pip install gguf") from error
-    return gguf
