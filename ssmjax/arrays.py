@@ -10,7 +10,7 @@ Public functions take `[batch, time, ...]`. Scans, and the code around them, tak
 
 import hashlib
 import math
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -20,6 +20,8 @@ Part = dict[str, Any]  # name -> array, or a nested dictionary of them
 Params = dict[str, Part]  # part name -> its weights
 State = Any  # what a model remembers between calls: a pytree whose arrays all start with `batch`
 Batch = dict[str, Any]
+
+_VALUES_AT_ONCE = 2**21
 
 
 @dataclass(frozen=True)
@@ -32,6 +34,25 @@ class Shards:
     @property
     def size(self) -> int:
         return math.prod(self.shape)
+
+
+@dataclass(frozen=True)
+class Widened:
+    """Counts as float32 for `digest` and for saving, which convert it piece by piece, so that it never grows whole."""
+
+    values: np.ndarray
+    dtype = np.dtype(np.float32)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.values.shape
+
+    @property
+    def size(self) -> int:
+        return self.values.size
+
+    def __getitem__(self, index: Any) -> np.ndarray:
+        return np.asarray(self.values[index], self.dtype, order="C")
 
 
 def flatten(tree: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
@@ -79,5 +100,13 @@ def digest(tree: Mapping[str, Any]) -> str:
     hashed = hashlib.sha256()
     for name, array in sorted(flatten(tree).items()):
         hashed.update(f"{name}{array.shape}{array.dtype}".encode())
-        hashed.update(np.ascontiguousarray(array).data)
+        for rows in _runs_of_rows(array):
+            hashed.update(np.ascontiguousarray(rows).view(np.uint8).data)
     return hashed.hexdigest()
+
+
+def _runs_of_rows(array: Any) -> Iterable[Any]:
+    if not array.shape or not array.size:
+        return [array[...]]
+    step = math.ceil(_VALUES_AT_ONCE * array.shape[0] / array.size)
+    return (array[start : start + step] for start in range(0, array.shape[0], step))

@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any, cast
 
 from ssmjax import arrays
@@ -16,7 +17,7 @@ from ssmjax.models.kernel_choice import without_kernels
 from ssmjax.models.registry import build_model, model_settings
 from ssmjax.objectives.registry import build_objective
 from ssmjax.reporting import Reporter
-from ssmjax.runs.folder import run_at
+from ssmjax.runs.folder import RunFolder, run_at
 from ssmjax.settings import recipes
 from ssmjax.settings.schema import Settings
 
@@ -41,10 +42,16 @@ def describe(
     if settings:
         raise UserError(f"The settings of the run {source} are fixed. Leave --set out.")
     if folder and not is_export(folder) and not folder.snapshots.paths():  # it has no checkpoint yet
-        return _description(folder.settings(), folder.tokenizer().vocabulary_size)
+        return describe_plan(folder.path)
     trained = load(folder.path if folder else cast(TrainedModel, source), reporter=reporter)
     description = _description(trained.settings, trained.tokenizer.vocabulary_size, trained.params)
     return description | {"progress": dataclasses.asdict(trained.progress)}
+
+
+def describe_plan(run: Path) -> dict[str, Any]:
+    """What `describe` says of a run that has all its parts, but for its progress. No weight is read."""
+    folder = RunFolder(run)
+    return _description(folder.settings(), folder.tokenizer().vocabulary_size)
 
 
 def _description(settings: Settings, vocabulary_size: int, weights: arrays.Params | None = None) -> dict[str, Any]:

@@ -5,6 +5,9 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, get_args, get_type_hints
 
+import jax
+
+from ssmjax.arrays import Widened
 from ssmjax.convert import exported, flat, hf, nx, pytorch
 from ssmjax.convert.checks import claimed_model, imported
 from ssmjax.convert.privacy import restrict
@@ -89,13 +92,15 @@ def import_safetensors(
 def import_hf(
     source: str | Path, *, out: str | Path, tokenizer: str | None = None, reporter: Reporter | None = None
 ) -> Path:
-    """Make a run of a GPT-2, Llama, Mistral or Mamba-2: a folder that transformers saved, or a name on the hub.
+    """Make a run of a model of transformers: a folder that it saved, or a name on the hub.
 
     A LoRA adapter that PEFT saved is merged into its base.
     """
     given = _prepare(out, tokenizer)
     sources = hf.locate(source, with_tokenizer=given is None)
-    return _save(hf.read(sources, given, reporter or Reporter()), out, [it.name for it in sources if it.is_local])
+    found = hf.read(sources, given, reporter or Reporter())
+    widened = TrainedModel(found.model, jax.tree.map(Widened, found.params), found.tokenizer, found.settings)
+    return _save(widened, out, [it.name for it in sources if it.is_local])
 
 
 def import_flat(

@@ -51,8 +51,11 @@ def import_hf(
     out: NewRun,
     tokenizer: options.Tokenizer = None,
 ) -> None:
-    """Read a GPT-2, Llama, Mistral or Mamba-2 of Hugging Face's transformers, or a LoRA adapter for one."""
-    _print_import(reported(ssmjax.import_hf, source, out=out, tokenizer=tokenizer))
+    """Read a GPT-2, Llama, Mistral, Mamba-2, Granite-4.0-H or Qwen of transformers, or a LoRA adapter for one."""
+    from ssmjax.api.describe import describe_plan  # it imports JAX
+
+    run = reported(ssmjax.import_hf, source, out=out, tokenizer=tokenizer)
+    _print_import(run, describe_plan(run))  # loading it would take more memory than importing did
 
 
 @importers.command("flat")
@@ -68,8 +71,8 @@ def import_flat(
     _print_import(reported(ssmjax.import_flat, source, out=out, recipe=recipe, settings=settings, tokenizer=tokenizer))
 
 
-def _print_import(run: Path) -> None:
-    description = ssmjax.describe(run)
+def _print_import(run: Path, description: dict[str, Any] | None = None) -> None:
+    description = description or ssmjax.describe(run)
     printing.print_parts(description)
     model = ", ".join(f"{name} {value}" for name, value in description["settings"]["model"].items() if value)
     print(f"\nImported into {run}: {model}.")

@@ -3,6 +3,8 @@
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from ssmjax.convert import exported, hf
 from ssmjax.errors import UserError
 from ssmjax.formats.tensors import WEIGHTS, find_weights, read_config
@@ -26,8 +28,19 @@ def _holds(path: Path, patterns: tuple[str, ...]) -> bool:
 
 def open_export(folder: Path, reporter: Reporter) -> TrainedModel:
     if _is_hf(folder):
-        return hf.read(hf.locate(folder, with_tokenizer=True), None, reporter)
+        found = hf.read(hf.locate(folder, with_tokenizer=True), None, reporter)
+        _widen(found.params)
+        return found
     return exported.read(folder / WEIGHTS, folder / exported.SIDECAR)
+
+
+def _widen(weights: dict[str, Any]) -> None:
+    """In place, so that memory never holds all of them in two types."""
+    for name, value in weights.items():
+        if isinstance(value, dict):
+            _widen(value)
+        else:
+            weights[name] = np.asarray(value, np.float32, order="C")
 
 
 def source_files(folder: Path) -> list[Path]:

@@ -60,7 +60,8 @@ def _read_file(path: Path) -> Tensors:
     if not path.is_file():
         raise UserError(f"{path} is missing. Copy or download it again.")
     try:
-        with safetensors.safe_open(path, "numpy") as file:
+        # A mapped file would count toward the process's memory, beside the copies that are made of it.
+        with safetensors.safe_open(path, "numpy", backend="pread") as file:
             tensors = {name: _read_tensor(file, name, path) for name in file.offset_keys()}
             notes = file.metadata() or {}
     except safetensors.SafetensorError as error:

@@ -4,6 +4,7 @@ Orbax's own reader would import JAX, which the dashboard must not, and cannot op
 brackets in it.
 """
 
+import itertools
 import json
 import re
 from collections.abc import Iterator
@@ -44,3 +45,12 @@ def open_arrays(folder: Path) -> Iterator[tuple[str, Any]]:
     # TensorStore gives zeros for an array whose files went while it was being read.
     if not folder.exists():
         raise FileNotFoundError(folder)
+
+
+def chunks(stored: Any) -> Iterator[tuple[slice, ...]]:
+    """The index of each piece that a TensorStore reads or writes as one."""
+    axes = [
+        [slice(start, min(start + step, size)) for start in range(0, size, step)]
+        for size, step in zip(stored.shape, stored.chunk_layout.read_chunk.shape or (), strict=True)
+    ]
+    return itertools.product(*axes)

@@ -10,7 +10,7 @@ import pytest
 
 import ssmjax
 from ssmjax import arrays
-from ssmjax.runs import snapshots, stored_arrays, writing_arrays
+from ssmjax.runs import orbax_saving, snapshots, stored_arrays
 from ssmjax.settings import recipes
 from tests.support import DATA, SMALL_SSM, assert_same_run, flags, losses, story
 
@@ -81,15 +81,15 @@ def test_a_run_keeps_the_recipe_that_it_began_with(corpus, tmp_path, monkeypatch
 
 
 def test_a_save_that_cannot_be_read_back_fails_and_displaces_nothing(cli, trained, tmp_path, monkeypatch):
-    run, saver = shutil.copytree(trained, tmp_path / "run"), type(writing_arrays.orbax_saver())
-    save = saver.save
+    run = shutil.copytree(trained, tmp_path / "run")
+    save = orbax_saving.save
 
-    def losing_the_index(self, folder, *arguments, **options):
-        save(self, folder, *arguments, **options)
+    def losing_the_index(folder, named):
+        save(folder, named)
         for index in folder.rglob("manifest.ocdbt"):
             index.unlink()
 
-    monkeypatch.setattr(saver, "save", losing_the_index)
+    monkeypatch.setattr(orbax_saving, "save", losing_the_index)
     assert "cannot be read back" in cli("resume", run, "--steps", 5, "--set", "save.keep=1", status=1).err
     assert ssmjax.describe(run)["progress"]["step"] == 4
 
