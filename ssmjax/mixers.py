@@ -9,7 +9,7 @@ from ssmjax.models.mixers.base import Host, Mixer, Stream
 from ssmjax.models.mixers.matrix import MatrixMixer
 from ssmjax.models.parameters import constant, log_uniform, normal, taps
 from ssmjax.ops.attention import Found, Span, attend, attend_in_part, combine
-from ssmjax.ops.key_cache import Heads, Seen, leaving, look_back
+from ssmjax.ops.key_cache import Heads, Seen, empty_cache, leaving, look_back
 from ssmjax.ops.products import scaled, stored
 from ssmjax.ops.recurrences import vector_recurrence
 from ssmjax.settings.validation import Count, Natural, Positive
@@ -31,6 +31,7 @@ __all__ = [
     "attend_in_part",
     "combine",
     "constant",
+    "empty_cache",
     "leaving",
     "log_uniform",
     "look_back",

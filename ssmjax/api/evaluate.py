@@ -119,6 +119,9 @@ def evaluate(
     # A changed model is scored in the stored one's windows, so that the two losses compare.
     window = stored.window if seq_len is None else build(StageSettings, {"name": "any", "seq_len": seq_len}).seq_len
     trained.model.check_window(window)
+    is_imported = not (stored.settings.stages or stored.progress.window)
+    if seq_len is None and is_imported and window < (context := trained.model.context_limit() or 0):
+        reporter.note(f"Scoring in windows of {window:,} tokens. --seq-len can be as long as the context, {context:,}.")
     shape = (max(1, min(_TOKENS_A_BATCH, _LOGITS_A_BATCH // trained.model.vocabulary_size) // window), window)
     terms: Scores = {}
     params = jax.device_put(trained.params)

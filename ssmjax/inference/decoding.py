@@ -15,6 +15,7 @@ from jaxtyping import Array, Bool, Float, Int
 from ssmjax import arrays
 from ssmjax.arrays import Params, State
 from ssmjax.hardware.machine import host_memory
+from ssmjax.models.caches import fresh_state, resized, room_for, state_bytes
 from ssmjax.models.contract import LanguageModel
 
 # Prompts are padded to one of these lengths, which bounds both compilations and memory.
@@ -51,53 +52,66 @@ class Scores(NamedTuple):
 _Carry = tuple[Array, Penalties | None, Array, Scores | None, State]
 
 
-def state_bytes(model: LanguageModel) -> int:
-    """Of one row."""
-    return sum(it.size * it.dtype.itemsize for it in jax.tree.leaves(jax.eval_shape(lambda: model.initial_state(1))))
-
-
-def states_that_fit(model: LanguageModel) -> int:
-    """How many rows' states fit beside the weights in half of the device's memory. The rest may be training's."""
+def spare_bytes(model: LanguageModel) -> int:
+    """What the weights leave for states, in half of the device's memory. The rest may be training's."""
     memory = (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit") or host_memory() or sys.maxsize
-    return max(1, (memory // 2 - 4 * arrays.count(model.plan())) // max(1, state_bytes(model)))
+    return max(0, memory // 2 - 4 * arrays.count(model.plan()))
 
 
-def prefill(model: LanguageModel, params: Params, prompts: Sequence[np.ndarray], state: State = None) -> State:
-    """The state after each prompt, on the device. They may differ in length, and be empty. It uses up `state`."""
-    model.check_window(max(map(len, prompts)))
-    for start in range(0, max(map(len, prompts)), PROMPT_LENGTHS[-1]):
+def states_that_fit(model: LanguageModel, tokens: int, memory: int) -> int:
+    """How many rows of that many tokens fit in `memory` bytes. One is always tried."""
+    return max(1, memory // max(1, state_bytes(model, room_for(tokens))))
+
+
+def prefill(
+    model: LanguageModel, params: Params, prompts: Sequence[np.ndarray], state: State = None, earlier: int = 0
+) -> State:
+    """The state after each prompt, on the device. They may differ in length, and be empty.
+
+    It uses up `state`, whose longest row has read `earlier` tokens.
+    """
+    longest = max(map(len, prompts))
+    model.check_window(longest)
+    for start in range(0, longest, PROMPT_LENGTHS[-1]):
         pieces = [prompt[start : start + PROMPT_LENGTHS[-1]] for prompt in prompts]
         lengths = np.array([len(piece) for piece in pieces], np.int32)
         padded = next(length for length in PROMPT_LENGTHS if length >= lengths.max())
         tokens = np.stack([np.pad(piece, (0, padded - len(piece))) for piece in pieces]).astype(np.int32)
-        state = _prefill(model, params, tokens, lengths, state)
-    return jax.device_put(jax.tree.map(np.array, model.initial_state(len(prompts)))) if state is None else state
+        state = _prefill(model, params, tokens, lengths, _with_room(model, state, earlier + start + lengths.max()))
+    if state is None:
+        return jax.device_put(jax.tree.map(np.array, fresh_state(model, len(prompts), room_for(0))))
+    return state
+
+
+def _with_room(model: LanguageModel, state: State, tokens: int) -> State:
+    return None if state is None else resized(model, state, room_for(tokens))
 
 
 def prefill_and_score(
-    model: LanguageModel, known_tokens: int, params: Params, piece: Sequence[int], state: State
+    model: LanguageModel, known_tokens: int, params: Params, piece: Sequence[int], state: State, earlier: int
 ) -> tuple[Scores, State]:
-    """Read all of `piece` but its last token, and score all but its first. It uses up `state`."""
+    """Read all of `piece` but its last token, and score all but its first. `state` is as for `prefill`."""
     length = len(piece) - 1
     tokens = np.pad(np.array(piece, np.int32), (0, next(it for it in PROMPT_LENGTHS if it >= length) - length))
+    state = _with_room(model, state, earlier + length)
     scores, state = _prefill_and_score(model, known_tokens, params, tokens[None], np.array([length], np.int32), state)
     return Scores(*(np.asarray(it)[0, :length] for it in scores)), state
 
 
 def compile_prefill(model: LanguageModel, params: Params) -> None:
-    """Compile each program that reads a piece of one prompt: a first piece, and a later one, of every length."""
+    """Compile each program that reads a piece into the smallest room: a first and a later one, of every length."""
     limit = model.context_limit()
     for length in PROMPT_LENGTHS:
         piece = [np.zeros(min(length, limit or length), np.int32)]
         state = prefill(model, params, piece)
         if limit is None or limit > PROMPT_LENGTHS[-1]:
-            state = prefill(model, params, piece, state)
+            state = prefill(model, params, piece, state, length)
         jax.block_until_ready(state)
 
 
 @functools.partial(jax.jit, static_argnums=0, donate_argnums=4)
 def _prefill(model: LanguageModel, params: Params, tokens: Array, lengths: Array, state: State) -> State:
-    state = model.initial_state(len(tokens)) if state is None else state
+    state = fresh_state(model, len(tokens), room_for(tokens.shape[1])) if state is None else state
     return model.features(params, tokens, state, lengths=lengths)[1]
 
 
@@ -105,8 +119,9 @@ def _prefill(model: LanguageModel, params: Params, tokens: Array, lengths: Array
 def _prefill_and_score(
     model: LanguageModel, known_tokens: int, params: Params, tokens: Array, lengths: Array, state: State
 ) -> tuple[Scores, State]:
-    logits, state = model(params, tokens[:, :-1], state, lengths=lengths)
-    return _score(logits, tokens[:, 1:], known_tokens), state
+    state = fresh_state(model, len(tokens), room_for(tokens.shape[1] - 1)) if state is None else state
+    features, state = model.features(params, tokens[:, :-1], state, lengths=lengths)
+    return _score(model.logits(params, features), tokens[:, 1:], known_tokens), state
 
 
 def _score(logits: Float[Array, "*rows vocab"], tokens: Int[Array, " *rows"], known_tokens: int) -> Scores:
@@ -190,13 +205,15 @@ def draw_tokens(
 ) -> tuple[Int[Array, "time batch"], Scores | None, State]:
     """Feed `token`, then each token drawn, for the first `count` rows of `uniforms`. The last one drawn is not fed.
 
-    The random numbers come from the host, so a row's text depends on neither its neighbours nor the device.
+    `state` must have room for them. The random numbers come from the host, so a row's text depends on neither its
+    neighbours nor the device.
     """
     model = for_decoding(model)
 
     def step(time: Array, carry: _Carry) -> _Carry:
         token, penalties, tokens, scores, state = carry
-        logits, state = model(params, token[:, None], state)
+        features, state = model.features(params, token[:, None], state)
+        logits = model.logits(params, features)
         token = choose(logits[:, 0, :known_tokens], uniforms[time], temperature, limits, penalties)
         if scoring:
             new = _score(logits[:, 0], token, known_tokens)

@@ -3,6 +3,7 @@
 import threading
 from collections import deque
 
+import jax
 import numpy as np
 
 from ssmjax.arrays import State
@@ -12,7 +13,8 @@ from ssmjax.inference.decoding import take_rows
 class PrefixCache:
     """A conversation is known by its tokens, so a caller needs no session. The states are of one set of weights."""
 
-    def __init__(self, most: int) -> None:
+    def __init__(self, most: int, most_bytes: int) -> None:
+        self._most_bytes = most_bytes
         self._kept: deque[tuple[list[int], State]] = deque(maxlen=most)
         self._lock = threading.Lock()
 
@@ -28,12 +30,18 @@ class PrefixCache:
         return state, length
 
     def keep(self, tokens: list[int], state: State) -> None:
-        """A copy, because decoding overwrites the state."""
-        if self._kept.maxlen:
+        """A copy, because decoding overwrites the state. The oldest make way for it."""
+        if self._kept.maxlen and _bytes(state) <= self._most_bytes:
             copy = take_rows(state, np.zeros(1, int))
             with self._lock:
                 self._kept.append((tokens, copy))
+                while _bytes([kept for _, kept in self._kept]) > self._most_bytes:
+                    self._kept.popleft()
 
     def forget(self) -> None:
         with self._lock:
             self._kept.clear()
+
+
+def _bytes(state: State) -> int:
+    return sum(it.nbytes for it in jax.tree.leaves(state))

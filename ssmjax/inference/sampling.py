@@ -21,10 +21,12 @@ from ssmjax.inference.decoding import (
     prefill,
     prefill_and_score,
     put_row,
+    spare_bytes,
     states_that_fit,
     take_rows,
 )
 from ssmjax.inference.prefix_cache import PrefixCache
+from ssmjax.models.caches import resized, room_for
 from ssmjax.models.contract import LanguageModel
 from ssmjax.settings.validation import Fraction, Natural, NonNegative, Positive, Share, build
 
@@ -138,6 +140,11 @@ class Row:
         self.scores: list[Scores] | None = None  # of the echoed tokens, and then of those drawn
         self.echoed_tokens = 0
 
+    @property
+    def most_tokens(self) -> int:
+        """That its state will ever need room for."""
+        return self.prompt_tokens + self.sampling.max_tokens + TOKENS_A_CALL
+
     def keep_scores(self, echo: bool) -> None:
         """With `echo`, those of the prompt too, which must fit the model's context. Its first token has none."""
         self.echoed_tokens = self.prompt_tokens if echo else 0
@@ -150,7 +157,7 @@ class Decoder:
     def __init__(
         self, model: LanguageModel, tokenizer: Tokenizer, sizes: Sequence[int], prefixes: PrefixCache | None = None
     ) -> None:
-        self._prefixes = prefixes or PrefixCache(0)
+        self._prefixes = prefixes or PrefixCache(0, 0)
         self._model, self._known, self._sizes = model, tokenizer.vocabulary_size, sizes
         self._limit = model.context_limit() or sys.maxsize
         self._places: dict[Row, int] = {}
@@ -162,8 +169,8 @@ class Decoder:
     def advance(self, params: Params, rows: Sequence[Row], most: int = TOKENS_A_CALL) -> list[np.ndarray]:
         """The next tokens of each of `rows`: at least one, and at most `most`."""
         self._seat(params, rows)
-        room = min(self._limit + 1 - len(row.window) for row in rows)
-        count = min(most, TOKENS_A_CALL, room, max(row.text.remaining for row in rows))
+        until_limit = min(self._limit + 1 - len(row.window) for row in rows)
+        count = min(most, TOKENS_A_CALL, until_limit, max(row.text.remaining for row in rows))
         token, top_k = np.zeros(self._size, np.int32), np.full(self._size, self._known, np.int32)
         temperature, top_p = np.ones((2, self._size), np.float32)
         uniforms = np.zeros((TOKENS_A_CALL, self._size), np.float32)
@@ -199,12 +206,12 @@ class Decoder:
         piece = row.window[done:-1][: PROMPT_LENGTHS[-1]]
         if piece and row.scores and len(row.scores) < row.echoed_tokens:
             scores, state = prefill_and_score(
-                self._model, self._known, params, row.window[done:][: len(piece) + 1], state
+                self._model, self._known, params, row.window[done:][: len(piece) + 1], state, done
             )
             row.scores[done + 1 :] = map(Scores, *scores)
             self._parked[row] = state, done + len(piece)
         elif piece or state is None:
-            state = jax.block_until_ready(prefill(self._model, params, [np.array(piece, np.int32)], state))
+            state = jax.block_until_ready(prefill(self._model, params, [np.array(piece, np.int32)], state, done))
             self._parked[row] = state, done + len(piece)
         is_read = done + len(piece) == len(row.window) - 1
         # Kept here, and not after the reply: that state has run past the reply's end, and a client may edit the reply.
@@ -235,17 +242,23 @@ class Decoder:
         return Penalties(*jax.device_put((repetition, min_p, seen)))
 
     def _seat(self, params: Params, rows: Sequence[Row]) -> None:
+        """Make the batch of `rows`, with room for the longest of them and its next tokens."""
+        room = room_for(min(max(len(row.window) for row in rows), self._limit) + TOKENS_A_CALL - 1)
         places = {row: self._places[row] for row in rows if row in self._places}
         for row in (row for row in self._places if row not in places and not row.text.finished):
-            self._parked[row] = take_rows(self._state, np.array([self._places[row]])), len(row.window) - 1
+            own = take_rows(self._state, np.array([self._places[row]]))
+            self._parked[row] = resized(self._model, own, room_for(len(row.window))), len(row.window) - 1
         size = next(size for size in self._sizes if size >= len(rows))
-        if places and size != self._size:
-            self._state = take_rows(self._state, np.resize(list(places.values()), size))
-            places = {row: place for place, row in enumerate(places)}
+        if places and size < self._size:
+            places = self._rebatch(places, size)
+        # Between the two, so that the larger batch never has the larger room.
+        self._state = resized(self._model, self._state, room) if places else None
+        if places and size > self._size:
+            places = self._rebatch(places, size)
         for row in (row for row in rows if row not in places):
             while not self.prefill(params, row):
                 pass
-            read, _ = self._parked.pop(row)
+            read = resized(self._model, self._parked.pop(row)[0], room)
             place = min(set(range(size)) - set(places.values()))
             if places:
                 self._state = put_row(self._state, place, read)
@@ -254,6 +267,10 @@ class Decoder:
             places[row] = place
         self._places, self._size = places, size
 
+    def _rebatch(self, places: dict[Row, int], size: int) -> dict[Row, int]:
+        self._state = take_rows(self._state, np.resize(list(places.values()), size))
+        return {row: place for place, row in enumerate(places)}
+
 
 def generate(
     model: LanguageModel, params: Params, tokenizer: Tokenizer, prompts: Sequence[str], sampling: Sampling
@@ -261,7 +278,10 @@ def generate(
     """Continue `prompts`, as many at once as fit. Yields (the prompt's index, a piece of its continuation)."""
     randoms = np.random.default_rng(sampling.seed).spawn(len(prompts))
     rows = [Row(tokenizer, prompt, sampling, random) for prompt, random in zip(prompts, randoms, strict=True)]
-    size = 1 if len(rows) == 1 else min(len(rows), max(1, states_that_fit(model) - 2))  # a row is read beside the batch
+    size = len(rows)
+    if size > 1:
+        fitting = states_that_fit(model, max(row.most_tokens for row in rows), spare_bytes(model))
+        size = min(size, max(1, fitting - 2))  # a row is read beside the batch
     decoder = Decoder(model, tokenizer, [size])
     while going := dict([(index, row) for index, row in enumerate(rows) if not row.text.finished][:size]):
         for (index, row), tokens in zip(going.items(), decoder.advance(params, list(going.values())), strict=True):

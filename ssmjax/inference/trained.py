@@ -17,7 +17,7 @@ from ssmjax.data.counts import HeldOut
 from ssmjax.data.tokenizers import Tokenizer
 from ssmjax.errors import UserError
 from ssmjax.formats.conversations import offered_tools
-from ssmjax.inference.decoding import states_that_fit
+from ssmjax.inference.decoding import spare_bytes
 from ssmjax.inference.drafting import Drafted, sample_with_drafts
 from ssmjax.inference.prefix_cache import PrefixCache
 from ssmjax.inference.sampling import REPLY_TOKENS, Sampling, complete, generate, reply, sampling_for
@@ -33,6 +33,7 @@ from ssmjax.settings.schema import Settings
 Objects = Sequence[Mapping[str, Any]]
 
 _DEFAULT_WINDOW = 128
+_LONGEST_DEFAULT_WINDOW = 2048  # a published context can be far too long to read at once
 _LONGEST_ROLLOUT, _MOST_STEPS = 100_000, 1000
 _activations = jax.jit(lambda model, *arguments: model.activations(*arguments), static_argnums=0)
 
@@ -210,7 +211,7 @@ class TrainedModel:
         """The length of window that the weights were last trained on or, where that is unknown, one that suits."""
         stages, progress = self.settings.stages, self.progress
         trained = progress.window or (stages[progress.position - 1].seq_len if stages else None)
-        return trained or self.model.context_limit() or _DEFAULT_WINDOW
+        return trained or min(self.model.context_limit() or _DEFAULT_WINDOW, _LONGEST_DEFAULT_WINDOW)
 
     @cached_property
     def language_params(self) -> Params:
@@ -221,7 +222,7 @@ class TrainedModel:
 
     @cached_property
     def _prefixes(self) -> PrefixCache:
-        return PrefixCache(int(states_that_fit(self.model) > 2))
+        return PrefixCache(1, spare_bytes(self.model) // 3)
 
     def _with_later_parts(self, use: str, method: str, *parts: str) -> tuple[Any, Params]:
         if not hasattr(self.model, method):

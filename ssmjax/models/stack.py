@@ -13,6 +13,7 @@ from jaxtyping import Array, Bool, Float, Int
 from ssmjax.arrays import Params, State
 from ssmjax.errors import UserError, unknown
 from ssmjax.models.block import Block, Layer, Sown, recomputing
+from ssmjax.models.caches import fresh_state, grown, room_for
 from ssmjax.models.contract import Activations, LanguageModel
 from ssmjax.models.design import Design
 from ssmjax.models.embedding import Embedding
@@ -148,6 +149,11 @@ class Stack(LanguageModel):
             state["length"] = np.zeros(batch_size, np.int32)
         return state
 
+    def __call__(
+        self, params: Params, tokens: Int[Array, "batch time"], state: State = None, **options: Array | None
+    ) -> tuple[Float[Array, "batch time vocab"], State]:
+        return super().__call__(params, tokens, self._with_room_for(tokens, state), **options)
+
     def features(
         self,
         params: Params,
@@ -167,7 +173,7 @@ class Stack(LanguageModel):
         return self._read(params, tokens, self.initial_state(len(tokens)), segments, key)[0]
 
     def activations(self, params: Params, tokens: Int[Array, "batch time"], state: State = None) -> Activations:
-        state = self.initial_state(len(tokens)) if state is None else state
+        state = self._with_room_for(tokens, state)
         segments = self._segments(tokens, state)
         x, _ = self._embed(params, tokens, state["ngrams"], segments, None)
         outputs, states, sown = [], [], []
@@ -246,6 +252,15 @@ class Stack(LanguageModel):
         history = self._embedding.initial_state(len(tokens)) if state is None else state["ngrams"]
         segments = Segments(tokens.shape, resets=resets)
         return {name: self._embedding.ngram_rows(tokens, history, segments)[0] for name in self.sparse_tables()}
+
+    def _with_room_for(self, tokens: Array, state: State) -> State:
+        """Under `jit`, a given state's length is unknown, so its caches get all the room that they can use."""
+        if state is None:
+            return fresh_state(self, len(tokens), room_for(tokens.shape[1]))
+        earlier = state.get("length") if isinstance(state, dict) else None
+        if earlier is None or isinstance(earlier, jax.core.Tracer):
+            return grown(self, state, None)
+        return grown(self, state, room_for(int(np.asarray(earlier).max()) + tokens.shape[1]))
 
     def _segments(
         self, tokens: Array, state: State, lengths: Array | None = None, resets: Array | None = None

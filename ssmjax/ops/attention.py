@@ -188,7 +188,6 @@ def attend_in_blocks(
         Span(*(jnp.tile(it, group) for it in (_cut(first, 1, block), _cut(last, 1, block, -1))))
         for first, last in spans
     ]
-    key, value = key.astype(jnp.float32), value.astype(jnp.float32)
     key_block = min(block, key.shape[2], max(longest or block, _FEWEST_KEYS))
     results = _blocked(precision, key_block, grouped, key, value, spans)
     return Found(*(_join(it.reshape(*queries.shape[:-1], -1), time) for it in results))
@@ -215,7 +214,7 @@ def _visit(
         wanted = lowest + number * block
         start = jnp.minimum(wanted, total - block)  # the last block may overlap the one before it
         places = start + jnp.arange(block)
-        keys, values = (jax.lax.dynamic_slice_in_dim(it, start, block, axis=2) for it in (key, value))
+        keys, values = (jax.lax.dynamic_slice_in_dim(it, start, block, 2).astype(jnp.float32) for it in (key, value))
         seen = (span.holds(places) & (places >= wanted))[:, None]
         scores = jnp.where(seen, contract("bhqd,bhkd->bhqk", query, keys, precision), -jnp.inf)
         return step(carry, start, scores, keys, values)
@@ -280,8 +279,9 @@ def _backward(precision: str, block: int, saved: tuple, pulls: tuple) -> tuple[A
         return tuple(onward), to_query
 
     given = queries, spans, log_totals, cotangents, (found * cotangents).sum(axis=-1, keepdims=True) - to_log_totals
-    (to_key, to_value), to_queries = jax.lax.scan(pull, (jnp.zeros_like(key), jnp.zeros_like(value)), given)
-    return to_queries, to_key, to_value, None
+    zeros = jnp.zeros_like(key, jnp.float32), jnp.zeros_like(value, jnp.float32)
+    (to_key, to_value), to_queries = jax.lax.scan(pull, zeros, given)
+    return to_queries, to_key.astype(key.dtype), to_value.astype(value.dtype), None
 
 
 _blocked.defvjp(_forward, _backward)

@@ -1,8 +1,9 @@
 """Attention's cache of keys and values, and which of them each new token sees."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int
@@ -12,6 +13,29 @@ from ssmjax.ops.segments import Segments
 
 Heads = Float[Array, "batch heads time size"]
 Cache = Sequence[Heads]  # keys and values: a slot for each sink, and then a ring of slots for the later tokens
+
+
+class Room(NamedTuple):
+    """What `empty_cache` makes. Training carries a whole cache in float32, and its checkpoints store that."""
+
+    tokens: int | None = None
+    dtype: Any = np.float32
+
+
+cache_room = jax.make_user_context(Room())
+
+
+def empty_cache(shape: Sequence[int], axis: int, reserved: int = 0) -> np.ndarray:
+    """Zeros for an `initial_state`, with a slot for each token along `axis`. `shape` is the most that it ever needs.
+
+    In decoding it is in the model's precision, and begins shorter. Zeros are added at its end before a text outgrows
+    it. So put token n in slot n until the array is full, and take the number of slots and the type from the array.
+    `reserved` slots are there from the start, besides those for the text.
+    """
+    room, sizes = cache_room.value, list(shape)
+    if room.tokens is not None:
+        sizes[axis] = min(sizes[axis], reserved + room.tokens)
+    return np.broadcast_to(np.zeros((), room.dtype), sizes)
 
 
 class Seen(NamedTuple):
@@ -101,4 +125,10 @@ def _remember(new: Cache, cache: Cache, segments: Segments, slides: bool, sinks:
     # With an index for each leading axis, XLA writes in place. It would otherwise transpose the whole cache.
     rows, each_head = np.ogrid[:batch, :heads, :1][:2]
     place = rows, each_head, jnp.where(stays, own, slots)[:, None]
-    return [jnp.asarray(old).at[place].set(added, mode="drop") for old, added in zip(cache, new, strict=True)]
+    pairs = zip(cache, new, strict=True)
+    return [jnp.asarray(old).at[place].set(_as_held(added, old.dtype), mode="drop") for old, added in pairs]
+
+
+def _as_held(heads: Heads, dtype: Any) -> Heads:
+    largest = jnp.finfo(jnp.float16).max
+    return (jnp.clip(heads, -largest, largest) if dtype == jnp.float16 else heads).astype(dtype)

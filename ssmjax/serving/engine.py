@@ -15,9 +15,10 @@ import numpy as np
 from ssmjax.arrays import Params
 from ssmjax.callbacks import Callback, SharedWeights, Training
 from ssmjax.data.tokenizers import Tokenizer
-from ssmjax.inference.decoding import compile_prefill, state_bytes, states_that_fit
+from ssmjax.inference.decoding import compile_prefill, spare_bytes, states_that_fit
 from ssmjax.inference.prefix_cache import PrefixCache
 from ssmjax.inference.sampling import TOKENS_A_CALL, Decoder, Row, Sampling
+from ssmjax.models.caches import room_for, state_bytes
 from ssmjax.models.contract import LanguageModel
 from ssmjax.reporting import Reporter
 
@@ -46,6 +47,11 @@ class Job:
     started: float | None = None
 
 
+class Capacity(NamedTuple):
+    batch: int
+    states: int  # of the rows in the batch and outside it
+
+
 class Busy(Exception):
     """Every slot and every place in the queue is taken. The message says how many there are."""
 
@@ -60,18 +66,16 @@ class Engine(Callback):
         self.tokens, self.seconds = 0, 0.0  # generated, and spent with a job open
         self._model, self._reporter, self._share = model, reporter, share
         self._parts = model.language_parts()
-        # While a batch changes size there are two of them, and each row outside it has a state of its own.
-        room = states_that_fit(model)
-        kept = min(_MOST_CONVERSATIONS, room // 8) if tokenizer.chat_template else 0
-        room -= kept
-        self._prefixes = PrefixCache(kept)
+        spare = spare_bytes(model)
+        for_prefixes = spare // 8 if tokenizer.chat_template else 0
+        self._prefixes = PrefixCache(_MOST_CONVERSATIONS if for_prefixes else 0, for_prefixes)
+        self._memory = spare - for_prefixes
         self._last_borrowed: Params | None = None
-        self._batches = [size for size in BATCHES if size == 1 or 3 * size <= room]
-        self._most_open = max(1, room - 2 * self._batches[-1])
+        self._batches = [size for size in BATCHES if size <= self._capacity(0).batch]
         if self._batches[-1] < BATCHES[-1]:
             reporter.note(
-                f"A completion's state takes {state_bytes(model) / 1e6:,.0f} MB, so the memory holds batches of "
-                f"{self._batches[-1]}, not {BATCHES[-1]}. Other requests wait their turn."
+                f"A completion's state takes {state_bytes(model, room_for(0)) / 1e6:,.0f} MB, so the memory holds "
+                f"batches of {self._batches[-1]}, not {BATCHES[-1]}. Other requests wait their turn."
             )
         self._decoder = Decoder(model, tokenizer, self._batches, self._prefixes)
         self._jobs: list[Job] = []  # oldest first, each until its caller cancels it
@@ -166,13 +170,28 @@ class Engine(Callback):
                 self._decoder = Decoder(self._model, self.tokenizer, self._batches, self._prefixes)
                 self._fail(self._working or self._jobs[:], error)
 
+    def _capacity(self, tokens: int) -> Capacity:
+        """For rows of at most `tokens`. While a batch changes its size or its room, there are two of them."""
+        fitting = states_that_fit(self._model, tokens, self._memory)
+        batch = max(size for size in BATCHES if size == 1 or 3 * size <= fitting)
+        return Capacity(batch, max(1, fitting - 2 * batch))
+
+    def _admitted(self) -> list[Job]:
+        """The oldest jobs with more to come, as far as the memory would hold them all at the length of the longest."""
+        unfinished = [job for job in self._jobs[:] if not (job.cancelled or (job.started and job.row.text.finished))]
+        longest = 0
+        for count, job in enumerate(unfinished):
+            longest = max(longest, job.row.most_tokens)
+            if count >= self._capacity(longest).states:
+                return unfinished[:count]
+        return unfinished
+
     def _slack(self) -> dict[Job, float]:
         """For each job with more to come and with room for its state, the seconds until it needs some."""
         now, ahead = time.monotonic(), _SECONDS_AHEAD + 2 * self._waited
-        unfinished = [job for job in self._jobs[:] if not (job.cancelled or (job.started and job.row.text.finished))]
         return {
             job: job.started + job.row.text.tokens / job.pace - ahead - now if job.pace and job.started else 0
-            for job in unfinished[: self._most_open]
+            for job in self._admitted()
         }
 
     def _work(self) -> None:
@@ -197,7 +216,8 @@ class Engine(Callback):
         The oldest prompt gets the first piece and the batch's last free place, so that it is never starved. The other
         pieces go to the prompt with the least left to read, so that a short one does not wait for long ones.
         """
-        until, most = time.monotonic() + _SECONDS_OF_PREFILL, self._batches[-1]
+        until = time.monotonic() + _SECONDS_OF_PREFILL
+        most = self._capacity(max((job.row.most_tokens for job in jobs), default=0)).batch
         ready = [job for job in jobs if job.started is not None][:most]
         waiting = [job for job in jobs if job.started is None]
         for pieces in itertools.count():

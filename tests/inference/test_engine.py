@@ -24,6 +24,7 @@ class Simulation:
         monkeypatch.setattr(engines, "time", type("Clock", (), {"monotonic": lambda: self.now}))
         monkeypatch.setattr(sampling, "prefill", self.read)
         monkeypatch.setattr(sampling, "draw_tokens", self.draw)
+        monkeypatch.setattr(sampling, "resized", lambda *_: ())
         monkeypatch.setattr(sampling, "put_row", lambda *_: ())
         monkeypatch.setattr(sampling, "take_rows", lambda *_: ())
         self.engine = engines.Engine(
@@ -39,7 +40,7 @@ class Simulation:
         self.engine._closed |= self.now > 100
         self.after_call()
 
-    def read(self, model, params, prompts, state):
+    def read(self, model, params, prompts, state, earlier):
         self.tokens_read += len(prompts[0])
         self.spend(len(prompts[0]) * self.seconds_a_token)
         return ()
@@ -102,6 +103,7 @@ def test_warming_up_reaches_every_program_that_reads_a_prompt(monkeypatch):
 
     monkeypatch.setattr(sampling, "prefill", decoding.prefill)
     monkeypatch.setattr(decoding, "_prefill", note)
+    monkeypatch.setattr(decoding, "resized", lambda *_: ())
     simulation.engine.warm_up()
     warmed = programs.copy()
     programs.clear()

@@ -10,6 +10,7 @@ from ssmjax.data.tokenizers import named_tokenizer
 from ssmjax.inference import decoding, sampling
 from ssmjax.inference.sampling import Sampling, complete
 from ssmjax.models import storage
+from ssmjax.models.caches import fresh_state
 from ssmjax.models.modern import Modern
 from ssmjax.models.ssm import SSM
 from ssmjax.serving.engine import Busy
@@ -34,7 +35,7 @@ def always_rounding(monkeypatch):
 def test_drawing_tokens_copies_neither_the_cache_nor_the_weights(precision):
     model = Modern(vocabulary_size=4096, depth=1, width=128, heads=2, context=4096, precision=precision)
     params, one = random_params(model), np.ones(1, np.float32)
-    arguments = params, one.astype(np.int32), model.initial_state(1), one[None], 1, one, None, None
+    arguments = params, one.astype(np.int32), fresh_state(model, 1, 4096), one[None], 1, one, None, None
     scratch = decoding.draw_tokens.lower(model, 4096, *arguments).compile().memory_analysis().temp_size_in_bytes
     assert scratch < params["embedding"]["tokens"].nbytes / 4  # the keys are as large as this table, and so are values
 
