@@ -17,7 +17,7 @@ def get_config() -> ConfigDict:
         "heads": 12,
         "context": 512,
         "mixers": ["deltanet", "attention"],
-        "mixer_options": {"chunk": 64},
+        "mixer_options": {"chunk": 64, "query_key_norm": True},  # the norms make it a Qwen3.5 to other programs
     }
     config.data = {"tokenizer": "bpe:32768"}
     config.evaluation = {"every_steps": 500}

@@ -15,6 +15,7 @@ def get_config() -> ConfigDict:
         "heads": 4,
         "context": 256,
         "mixers": ["deltanet", "attention"],
+        "mixer_options": {"query_key_norm": True},  # which makes it a Qwen3.5 to other programs
     }
     config.stages = [{"name": "pretrain", **size, "optimizer": optimizer, "schedule": schedule}]
     return config

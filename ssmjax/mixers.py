@@ -12,16 +12,18 @@ from ssmjax.ops.attention import Found, Span, attend, attend_in_part, combine
 from ssmjax.ops.key_cache import Heads, Seen, empty_cache, leaving, look_back
 from ssmjax.ops.products import scaled, stored
 from ssmjax.ops.recurrences import vector_recurrence
-from ssmjax.settings.validation import Count, Natural, Positive
+from ssmjax.settings.validation import Count, Fraction, Natural, NonNegative, Positive
 
 __all__ = [
     "Count",
     "Found",
+    "Fraction",
     "Heads",
     "Host",
     "MatrixMixer",
     "Mixer",
     "Natural",
+    "NonNegative",
     "Positive",
     "Seen",
     "Span",

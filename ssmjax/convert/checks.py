@@ -44,6 +44,11 @@ def require(names: Collection[str], tensors: Tensors, file: Path) -> None:
 
 def checked_tensors(tensors: Tensors, shapes: Mapping[str, tuple[int, ...]], file: Path) -> Tensors:
     """The tensors as float32, provided that they are exactly those of `shapes`."""
+    check_shapes(tensors, shapes, file)
+    return {name: as_float32(tensors[name], name, file) for name in shapes}
+
+
+def check_shapes(tensors: Tensors, shapes: Mapping[str, tuple[int, ...]], file: Path) -> None:
     require(shapes, tensors, file)
     if extra := sorted(tensors.keys() - shapes.keys()):
         raise UserError(f"{file} holds {_some(extra)}, for which the model has no place. Check its kind and sizes.")
@@ -53,10 +58,10 @@ def checked_tensors(tensors: Tensors, shapes: Mapping[str, tuple[int, ...]], fil
                 f"{file}: the tensor {name} has the shape {list(tensors[name].shape)}, but the model needs "
                 f"{list(shape)}. Check that the sizes are this file's."
             )
-    return {name: _float32(tensors[name], f"{file}: the tensor {name}") for name in shapes}
 
 
-def _float32(tensor: np.ndarray, label: str) -> np.ndarray:
+def as_float32(tensor: np.ndarray, name: str, file: Path) -> np.ndarray:
+    label = f"{file}: the tensor {name}"
     if "float" not in tensor.dtype.name:
         raise UserError(f"{label} has the type {tensor.dtype}. Save it as F32, F16 or BF16, without quantizing.")
     with np.errstate(all="ignore"):  # An overflow gives an infinity, which is reported below.

@@ -39,7 +39,7 @@ _LAST = (
     ("head.weight", "head.weight"),
     ("head.bias", "head.bias"),
 )
-_WRAPPERS = re.compile(r"^((module|_orig_mod|model|transformer|backbone)\.)+")
+_WRAPPERS = re.compile(r"^((module|_orig_mod|model|language_model|transformer|backbone)\.)+")
 _MASK = re.compile(r"(.+\.)?(attn\.(masked_)?bias|\w*mask)")
 
 

@@ -125,6 +125,8 @@ class Block:
 
     def _add(self, label: str, x: Stream, y: Stream, weights: Part, noise: Noise) -> Stream:
         with jax.named_scope(label):
+            if self.design.residual_multiplier != 1:  # in bf16, the multiplier itself would be rounded
+                y = (y.astype(jnp.float32) * self.design.residual_multiplier).astype(y.dtype)
             x = stored(x + dropout(y, self.dropout, noise, self.design.noise_by_time))
             return self.design.normalize(weights.get(f"{label}_norm"), x) if self.design.post_norm else x
 

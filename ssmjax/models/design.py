@@ -47,6 +47,7 @@ class Design:
     linear: Linear
 
     embedding: Draw
+    embedding_multiplier: float = 1.0
     learned_positions: bool = False
     embedding_dropout: float = 0.0
     ngrams: int = 0
@@ -58,6 +59,7 @@ class Design:
     norm_bias: bool = False
     norm_epsilon: float = 1e-6
     post_norm: bool = False
+    residual_multiplier: float = 1.0  # of what each mixer and MLP adds to the stream
 
     mlp_width: int
     activation: str

@@ -42,6 +42,8 @@ class Embedding:
         """Where the n-gram tables hold only some of their rows, `places` has the place of each row among those."""
         design = self.design
         x = table_rows(tables["tokens"], tokens)
+        if design.embedding_multiplier != 1:
+            x *= design.embedding_multiplier
         if design.learned_positions:
             positions = jnp.arange(tokens.shape[1]) if segments.is_plain else segments.positions
             # A position past the context gets NaN, where indexing would quietly repeat the last one.

@@ -2,7 +2,9 @@
 
 from dataclasses import dataclass
 
+from ssmjax.arrays import Params
 from ssmjax.models.design import Design, Linear
+from ssmjax.models.mixers.base import Stream
 from ssmjax.models.parameters import normal
 from ssmjax.models.stack import Stack
 from ssmjax.settings.validation import Count, Natural, Positive
@@ -21,6 +23,10 @@ class Modern(Stack):
     mlp_width: Natural = 0  # 0: 8/3 of the width, rounded up to a multiple of 32
     tied: bool = True
     norm_epsilon: Positive = 1e-5
+    # Granite's constants.
+    embedding_multiplier: Positive = 1.0
+    residual_multiplier: Positive = 1.0
+    logits_divisor: Positive = 1.0
 
     adjustable = ("dropout", "context")
 
@@ -33,11 +39,18 @@ class Modern(Stack):
         return Design(
             linear=Linear(scale=_GAIN, residual_scale=_GAIN / (2 * self.depth) ** 0.5),
             embedding=normal(_DEVIATION),
+            embedding_multiplier=self.embedding_multiplier,
             norm_gain=True,
             norm_epsilon=self.norm_epsilon,
+            residual_multiplier=self.residual_multiplier,
             mlp_width=self.mlp_width,
             activation="silu",
             mlp_gate=True,
             head=None if self.tied else normal(_DEVIATION),
             head_bias=False,
         )
+
+    def final_norm(self, params: Params, x: Stream) -> Stream:
+        """The head has no bias, so dividing its input divides the logits, at a fraction of the cost."""
+        features = super().final_norm(params, x)
+        return features if self.logits_divisor == 1 else features / self.logits_divisor

@@ -22,6 +22,23 @@ MAMBA_OPTIONS = {"state_size": 4, "head_size": 8}
 SMALL_MAMBA = {"name": "stack", "depth": 2, "width": 16, "mixers": ["mamba2"], "mixer_options": MAMBA_OPTIONS}
 LLAMA_3 = {"key_value_heads": 2, "attention_head_size": 8, "rope_base": 500.0, "rope_factor": 8.0}
 LLAMA_3 |= {"rope_low_frequency_factor": 0.5, "rope_high_frequency_factor": 3.0, "rope_original_context": 32}
+GROUPED = {"key_value_heads": 2, "attention_head_size": 8, "rope_base": 500.0}
+SMALL_QWEN2 = SMALL_LLAMA | {"mixer_options": GROUPED | {"qkv_bias": True}}
+SMALL_QWEN3 = SMALL_LLAMA | {"mixer_options": GROUPED | {"query_key_norm": True}}
+SMALL_GRANITE = SMALL_LLAMA | {
+    "depth": 3,
+    "mixers": ["mamba2", "mamba2", "attention"],
+    "without_mlp": [],
+    "mixer_options": MAMBA_OPTIONS | {"key_value_heads": 2, "rope_share": 0.0, "score_scale": 0.3},
+    "embedding_multiplier": 3.0,
+    "residual_multiplier": 0.6,
+    "logits_divisor": 1.5,
+}
+DELTANET_OPTIONS = {"value_heads": 6, "key_heads": 2, "head_size": 5, "key_size": 7}
+SMALL_QWEN3_5 = SMALL_LLAMA | {
+    "mixers": ["deltanet", "attention"],
+    "mixer_options": GROUPED | DELTANET_OPTIONS | {"query_key_norm": True, "output_gate": True, "rope_share": 0.5},
+}
 BIASED = {"norm_bias": True, "linear_bias": True}
 FOREIGN_SIZES = {"dim": 8, "max_seq_len": 12, "n_heads": 2, "n_layers": 2, "vocab_size": 256}
 FOREIGN_DESIGN = {"norm_first": True, "activation": "gelu", "layer_norm_eps": 1e-5}

@@ -1,4 +1,4 @@
-"""Llama, Mistral, Mamba-2 and GGUF without their programs: round trips, special tokens and refusals."""
+"""The families and GGUF without their programs: round trips, special tokens and refusals."""
 
 import json
 import shutil
@@ -13,6 +13,7 @@ from safetensors.numpy import load_file, save_file
 
 import ssmjax
 from ssmjax import arrays
+from ssmjax.convert.hf.families import FAMILIES
 from ssmjax.data.corpus import load_corpus
 from ssmjax.data.tokenizers import load_tokenizer, named_tokenizer
 from ssmjax.data.tokenizers.subword import SubwordTokenizer
@@ -24,8 +25,12 @@ from tests.convert.support import (
     LLAMA_3,
     MAMBA_OPTIONS,
     SMALL_GPT,
+    SMALL_GRANITE,
     SMALL_LLAMA,
     SMALL_MAMBA,
+    SMALL_QWEN2,
+    SMALL_QWEN3,
+    SMALL_QWEN3_5,
     edit_json,
     export,
     make_run,
@@ -37,6 +42,10 @@ MODELS = {
     "llama": SMALL_LLAMA | {"mixer_options": LLAMA_3},
     "mistral": SMALL_LLAMA | {"tied": False, "mixer_options": {"window": 5}},
     "mamba2": SMALL_MAMBA | {"mixer_options": MAMBA_OPTIONS | {"groups": 2}},
+    "qwen2": SMALL_QWEN2,
+    "qwen3": SMALL_QWEN3,
+    "granitemoehybrid": SMALL_GRANITE,
+    "qwen3_5_text": SMALL_QWEN3_5,
 }
 
 
@@ -65,12 +74,20 @@ def published():
     return ssmjax.import_hf("llama", out="published")
 
 
+def as_stored_by(name, params):
+    """Qwen3.5 stores most gains less 1, which can round away the last bit of one that is below 0.5."""
+    weights = arrays.flatten(params)
+    return arrays.unflatten(
+        weights | {it: weights[it] - 1 + 1 for it in weights if it.endswith(FAMILIES[name].less_one)}
+    )
+
+
 @pytest.mark.parametrize("name", MODELS)
 def test_an_export_opens_as_it_is_and_imports(runs, name):
     before = ssmjax.load(runs / name)
     assert json.loads(Path(name, "config.json").read_text())["model_type"] == name
     for after in (ssmjax.load(name), ssmjax.load(ssmjax.import_hf(name, out="run"))):
-        assert arrays.digest(after.params) == arrays.digest(before.params)
+        assert arrays.digest(after.params) == arrays.digest(as_stored_by(name, before.params))
         assert after.model.mixer_options.items() >= before.model.mixer_options.items()
         assert after.tokenizer.fingerprint == before.tokenizer.fingerprint
 
@@ -87,7 +104,7 @@ def test_a_saved_head_is_tied_only_if_it_is_the_token_table(shift):
 @pytest.mark.parametrize(
     ("name", "change", "message"),
     [
-        ("llama", {"model_type": "qwen2"}, "model_type 'qwen2'"),
+        ("llama", {"model_type": "gemma"}, "model_type 'gemma'"),
         ("llama", {"model_type": ["llama"]}, "model_type"),
         ("llama", {"architectures": ["LlamaForSequenceClassification"]}, "LlamaForSequenceClassification"),
         ("llama", {"quantization_config": {"bits": 4}}, "quantization_config"),
@@ -102,6 +119,18 @@ def test_a_saved_head_is_tied_only_if_it_is_the_token_table(shift):
         ("mamba2", {"time_step_limit": [0, 1]}, "time_step_limit"),
         ("mamba2", {"state_size": "many"}, "state_size"),
         ("mamba2", {"conv_kernel": 10**30}, "conv_kernel"),
+        ("qwen2", {"use_sliding_window": True}, "use_sliding_window"),
+        ("qwen2", {"layer_types": ["full_attention", "sliding_attention"]}, "layer_types"),
+        ("qwen3", {"model_type": "qwen3_moe", "num_experts": 128}, r"mixture of experts \(num_experts is 128"),
+        ("qwen3", {"model_type": "qwen3_5_moe", "text_config": {"num_experts": 256}}, "mixture of experts"),
+        ("granitemoehybrid", {"num_local_experts": 64}, r"mixture of experts \(num_local_experts is 64"),
+        ("granitemoehybrid", {"layer_types": ["mamba"]}, "1 layer_types for 3 layers"),
+        ("granitemoehybrid", {"mamba_n_heads": 0}, "mamba_n_heads"),
+        ("granitemoehybrid", {"attention_multiplier": 0}, "attention_multiplier"),
+        ("granitemoehybrid", {"position_embedding_type": "alibi"}, "position_embedding_type"),
+        ("qwen3_5_text", {"attn_output_gate": False}, "attn_output_gate"),
+        ("qwen3_5_text", {"linear_num_key_heads": 4}, "key_heads is 4"),
+        ("qwen3_5_text", {"rope_parameters": {"partial_rotary_factor": 0.4}}, "pairs of channels"),
     ],
 )
 def test_what_we_lack_is_named_before_weights_are_fetched(name, change, message, monkeypatch):
@@ -164,10 +193,6 @@ def test_a_damaged_start_token_is_refused(published):
     ("model", "formats", "reason"),
     [
         ({"name": "ssm", "depth": 1, "width": 16, "ngram_rows": 8}, "hf gguf", "SSM"),
-        (SMALL_MAMBA | {"mixers": ["mamba2", "attention"]}, "hf gguf", "mamba2 and attention"),
-        (SMALL_MAMBA | {"without_mlp": []}, "hf gguf", "with an MLP"),
-        (SMALL_LLAMA | {"without_mlp": ["attention"]}, "hf gguf", "without an MLP"),
-        (SMALL_GPT | {"mixer_options": {"key_value_heads": 1}}, "hf gguf", "key_value_heads"),
         (SMALL_GPT | {"activation": "relu"}, "gguf", "relu"),
         (MODELS["mistral"], "gguf", "sliding window"),
         (SMALL_MAMBA | {"mixer_options": MAMBA_OPTIONS | {"inner_expansion": 3}}, "gguf", "inner_expansion"),

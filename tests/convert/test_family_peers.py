@@ -1,7 +1,8 @@
-"""Llama, Mistral and Mamba-2 against real transformers."""
+"""The families of the `stack` model against real transformers."""
 
 import json
 
+import jax
 import numpy as np
 import pytest
 
@@ -9,10 +10,13 @@ import ssmjax
 from tests.convert.support import (
     LLAMA_3,
     MAMBA_OPTIONS,
+    SMALL_GRANITE,
     SMALL_LLAMA,
     SMALL_MAMBA,
+    SMALL_QWEN2,
+    SMALL_QWEN3,
+    SMALL_QWEN3_5,
     export,
-    logits,
     make_run,
     sentence_pieces,
 )
@@ -25,6 +29,57 @@ ATTENTION = {"hidden_size": 24, "num_attention_heads": 4, "intermediate_size": 2
 SCALED = {"rope_type": "llama3", "rope_theta": 500.0, "factor": 8.0, "original_max_position_embeddings": 32}
 SCALED |= {"low_freq_factor": 0.5, "high_freq_factor": 3.0}
 MAMBA = {"hidden_size": 16, "head_dim": 8, "state_size": 4, "chunk_size": 16}
+GROUPED = ATTENTION | {"num_key_value_heads": 2}
+GRANITE = GROUPED | {"num_local_experts": 0, "shared_intermediate_size": 28, "layer_types": ["mamba", "attention"]}
+GRANITE |= {"mamba_n_heads": 6, "mamba_d_state": 5, "mamba_chunk_size": 16, "attention_multiplier": 0.3}
+GRANITE |= {"embedding_multiplier": 3, "residual_multiplier": 0.6, "logits_scaling": 1.5}
+QWEN3_5 = GROUPED | {"head_dim": 16, "layer_types": ["linear_attention", "full_attention"]}
+QWEN3_5 |= {
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 6,
+    "linear_key_head_dim": 7,
+    "linear_value_head_dim": 5,
+}
+SWAPPED_LLAMA = SMALL_LLAMA | {"depth": 4, "mixers": ["attention", "mamba2", "mamba2", "attention"], "without_mlp": []}
+SWAPPED_LLAMA |= {"mixer_options": LLAMA_3 | MAMBA_OPTIONS | {"groups": 2}}
+TOWER = {"depth": 1, "hidden_size": 8, "intermediate_size": 8, "num_heads": 2, "out_hidden_size": 24, "patch_size": 2}
+TOWER |= {"num_position_embeddings": 4}
+
+
+@pytest.fixture(scope="module", autouse=True)
+def one_thread():
+    """With models this small, PyTorch's threads would mostly wait for each other."""
+    import torch
+
+    before = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(before)
+
+
+def assert_same_logits(run, theirs, atol=1e-4):
+    """Over a whole sequence, and token by token through our state."""
+    trained, expected = ssmjax.load(run), transformers_logits(theirs, TOKENS)
+
+    def step(state, tokens):
+        logits, state = trained.model(trained.params, tokens[:, None], state)
+        return state, logits[:, 0]
+
+    @jax.jit
+    def both(tokens):
+        _, one_by_one = jax.lax.scan(step, trained.model.initial_state(len(tokens)), tokens.T)
+        return trained.model(trained.params, tokens)[0], one_by_one.swapaxes(0, 1)
+
+    for found in both(TOKENS):
+        assert_close(np.asarray(found), expected, atol=atol)
+
+
+def shaken(model, dtype="float32"):
+    import torch
+
+    for weight in model.parameters():
+        weight.data = (weight.data + 0.3 * torch.randn_like(weight)).to(getattr(torch, dtype))
+    return model
 
 
 @pytest.mark.parametrize(
@@ -35,6 +90,11 @@ MAMBA = {"hidden_size": 16, "head_dim": 8, "state_size": 4, "chunk_size": 16}
         ("mistral", ATTENTION | {"num_key_value_heads": 1, "sliding_window": 5}, "float32"),
         ("mamba2", MAMBA | {"num_heads": 4, "n_groups": 1, "tie_word_embeddings": True}, "float32"),
         ("mamba2", MAMBA | {"num_heads": 6, "n_groups": 3, "expand": 3, "conv_kernel": 3}, "bfloat16"),
+        ("qwen2", GROUPED | {"tie_word_embeddings": True}, "bfloat16"),
+        ("qwen3", GROUPED | {"head_dim": 10}, "float32"),
+        ("granitemoehybrid", GRANITE | {"position_embedding_type": "nope", "tie_word_embeddings": True}, "bfloat16"),
+        ("granitemoehybrid", GRANITE | {"position_embedding_type": "rope", "mamba_n_groups": 3}, "float32"),
+        ("qwen3_5_text", QWEN3_5 | {"linear_conv_kernel_dim": 3}, "bfloat16"),
     ],
 )
 def test_what_transformers_saved_gives_its_logits(kind, options, dtype, tmp_path):
@@ -43,33 +103,60 @@ def test_what_transformers_saved_gives_its_logits(kind, options, dtype, tmp_path
 
     torch.manual_seed(0)
     config = AutoConfig.for_model(kind, vocab_size=256, num_hidden_layers=2, **options)
-    model = AutoModelForCausalLM.from_config(config)
-    for weight in model.parameters():
-        weight.data = (weight.data + 0.3 * torch.randn_like(weight)).to(getattr(torch, dtype))
+    model = shaken(AutoModelForCausalLM.from_config(config), dtype)
     model.save_pretrained(tmp_path / "saved", max_shard_size="8KB")
     assert (tmp_path / "saved/model.safetensors.index.json").is_file()
     run = ssmjax.import_hf(tmp_path / "saved", out=tmp_path / "run")
-    assert_close(logits(run, TOKENS), transformers_logits(model.float().eval(), TOKENS))
+    assert_same_logits(run, model.float().eval())
+
+
+@pytest.mark.parametrize("tied", [True, False])
+def test_qwen3_5_leaves_its_vision_tower_and_its_drafting_layer_behind(tied, cli, tmp_path):
+    import torch
+    from transformers import Qwen3_5Config, Qwen3_5ForConditionalGeneration
+
+    torch.manual_seed(0)
+    text = QWEN3_5 | {"vocab_size": 256, "num_hidden_layers": 2, "eos_token_id": 9, "mtp_num_hidden_layers": 1}
+    config = Qwen3_5Config(text_config=text, vision_config=TOWER, tie_word_embeddings=tied)
+    model = shaken(Qwen3_5ForConditionalGeneration(config)).eval()
+    weights = model.state_dict() | {"mtp.fc.weight": torch.ones(24, 48)}
+    model.save_pretrained(tmp_path / "saved", state_dict=weights, max_shard_size="20KB")
+    assert "vision tower" in cli("import", "hf", tmp_path / "saved", "--out", tmp_path / "run").err
+    assert_same_logits(tmp_path / "run", model, atol=5e-4)
+    trained = ssmjax.load(tmp_path / "run")
+    assert trained.model.tied == tied and 9 in trained.tokenizer.endings
 
 
 @pytest.mark.parametrize(
-    "model",
+    ("kind", "model"),
     [
-        SMALL_LLAMA,
-        SMALL_LLAMA | {"tied": False, "norm_epsilon": 1e-3, "mixer_options": LLAMA_3},
-        SMALL_LLAMA | {"mixer_options": {"window": 5}},
-        SMALL_MAMBA,
-        SMALL_MAMBA | {"tied": False, "norm_epsilon": 1e-3, "mixer_options": MAMBA_OPTIONS | {"groups": 2}},
+        ("llama", SMALL_LLAMA),
+        ("llama", SMALL_LLAMA | {"tied": False, "norm_epsilon": 1e-3, "mixer_options": LLAMA_3}),
+        ("mistral", SMALL_LLAMA | {"mixer_options": {"window": 5}}),
+        ("mamba2", SMALL_MAMBA),
+        ("mamba2", SMALL_MAMBA | {"tied": False, "norm_epsilon": 1e-3, "mixer_options": MAMBA_OPTIONS | {"groups": 2}}),
+        ("qwen2", SMALL_QWEN2),
+        ("qwen3", SMALL_QWEN3),
+        ("granitemoehybrid", SMALL_GRANITE),
+        ("granitemoehybrid", SWAPPED_LLAMA),
+        ("granitemoehybrid", SMALL_MAMBA | {"without_mlp": []}),
+        ("granitemoehybrid", SMALL_MAMBA | {"mixers": ["attention", "mamba2"]}),  # an MLP of zeros
+        ("qwen3_5_text", SMALL_QWEN3_5 | {"tied": False}),
+        ("qwen3_5_text", SMALL_QWEN3 | {"mixers": ["deltanet", "attention"]}),  # a gate of zeros
+        ("qwen3_5_text", SMALL_LLAMA | {"mixers": ["deltanet"], "heads": 8}),
     ],
 )
-def test_transformers_loads_an_export(model, tmp_path):
+def test_transformers_loads_an_export(kind, model, tmp_path):
+    import torch
     from transformers import AutoModelForCausalLM, AutoTokenizer
 
     run = make_run(tmp_path / "run", model)
     folder = export(run, "hf")
     theirs, report = AutoModelForCausalLM.from_pretrained(folder, output_loading_info=True)
-    assert not any(report.values())
-    assert_close(logits(run, TOKENS), transformers_logits(theirs, TOKENS))
+    assert theirs.config.model_type == kind and not any(report.values())
+    assert_same_logits(run, theirs)
+    greedy = theirs.generate(torch.tensor(TOKENS[:1]), max_new_tokens=4, do_sample=False)  # through its cache
+    assert transformers_logits(theirs, greedy.numpy())[0, -5:-1].argmax(axis=-1).tolist() == greedy[0, -4:].tolist()
     assert AutoTokenizer.from_pretrained(folder)("a é\n").input_ids == list("a é\n".encode())
 
 

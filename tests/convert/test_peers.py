@@ -50,9 +50,9 @@ def transformers_logits(model, tokens):
     return model(torch.tensor(tokens)).logits.detach().numpy()
 
 
-def assert_close(ours, theirs, rtol=0.0):
+def assert_close(ours, theirs, rtol=0.0, atol=1e-4):
     print(f"largest difference {np.abs(ours - theirs).max():.2e} in logits of up to {np.abs(theirs).max():.1f}")
-    np.testing.assert_allclose(ours, theirs, rtol=rtol, atol=1e-4)
+    np.testing.assert_allclose(ours, theirs, rtol=rtol, atol=atol)
 
 
 @pytest.mark.parametrize(

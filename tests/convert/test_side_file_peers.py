@@ -13,7 +13,7 @@ import ssmjax
 from ssmjax.convert.hf.families import FAMILIES, read_model
 from ssmjax.data.tokenizers.definitions import byte_symbols, over_bytes
 from tests.convert.support import SMALL_GPT, SMALL_LLAMA, SMALL_MAMBA, export, publish, sentence_pieces, write_files
-from tests.convert.test_family_peers import ATTENTION, MAMBA, SCALED
+from tests.convert.test_family_peers import ATTENTION, GRANITE, GROUPED, MAMBA, QWEN3_5, SCALED, one_thread  # noqa: F401
 from tests.convert.test_peers import transformers_logits
 
 pytestmark = pytest.mark.peers
@@ -24,6 +24,10 @@ SIZES = {
     "llama": ATTENTION | {"num_key_value_heads": 2, "rope_parameters": SCALED, "tie_word_embeddings": True},
     "mistral": ATTENTION | {"num_key_value_heads": 2, "sliding_window": 5},
     "mamba2": MAMBA | {"num_heads": 4, "n_groups": 1},
+    "qwen2": GROUPED,
+    "qwen3": GROUPED | {"head_dim": 8},
+    "granitemoehybrid": GRANITE | {"num_hidden_layers": 2, "position_embedding_type": "rope"},
+    "qwen3_5_text": QWEN3_5 | {"num_hidden_layers": 2},
 }
 # Other values for the keys that are neither numbers nor switches, and for some that no saved config has.
 CHANGES = {
@@ -45,17 +49,6 @@ CHANGES = {
     **dict.fromkeys(("sliding_window", "rope_theta", "hidden_size", "attn_logit_softcapping"), (3,)),
     "is_causal": [False],
 }
-
-
-@pytest.fixture(scope="module", autouse=True)
-def one_thread():
-    """With models this small, PyTorch's threads would mostly wait for each other."""
-    import torch
-
-    before = torch.get_num_threads()
-    torch.set_num_threads(1)
-    yield
-    torch.set_num_threads(before)
 
 
 def saved_model(kind, folder, **changes):

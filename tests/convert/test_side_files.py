@@ -2,7 +2,6 @@
 
 import json
 import shutil
-from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -10,10 +9,7 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 import ssmjax
-from ssmjax import arrays
 from ssmjax.convert.hf import families
-from ssmjax.convert.hf.llama import LLAMA
-from ssmjax.convert.hf.mamba2 import MAMBA2
 from ssmjax.data.chat import prompt_ids, read_messages
 from ssmjax.data.corpus import load_corpus
 from ssmjax.data.tokenizers import load_tokenizer, named_tokenizer
@@ -22,10 +18,8 @@ from ssmjax.reporting import Reporter
 from ssmjax.settings.schema import DataSettings
 from tests.convert.support import (
     SMALL_LLAMA,
-    SMALL_MAMBA,
     edit_json,
     export,
-    make_run,
     publish,
     sentence_pieces,
     write_files,
@@ -234,6 +228,7 @@ def test_a_tokenizer_in_a_form_that_we_cannot_read_is_named(model):
 
 # The keys of well-known checkpoints, beyond their sizes.
 LLAMA_3_ROPE = {"factor": 32.0, "high_freq_factor": 4.0, "low_freq_factor": 1.0, "rope_type": "llama3"}
+QWEN3_5_ROPE = {"mrope_interleaved": True, "mrope_section": [11, 11, 10], "rope_type": "default"}
 COMMON = {"bos_token_id": 1, "initializer_range": 0.02, "torch_dtype": "bfloat16", "transformers_version": "4.45.0"}
 PUBLISHED = [
     {"model_type": "llama", "attention_bias": False, "attention_dropout": 0.0, "mlp_bias": False, "pretraining_tp": 1}
@@ -246,6 +241,19 @@ PUBLISHED = [
     {"model_type": "mamba2", "chunk_size": 256, "intermediate_size": 8192, "norm_before_gate": True, "num_heads": 128}
     | {"rms_norm": True, "time_step_init_scheme": "random", "time_step_limit": [0.0, float("inf")]},
     {"model_type": "mamba2", "norm_eps": 1e-5, "dt_limit": [0.0, float("inf")], "rmsnorm": True, "fuse_norm": True},
+    {"model_type": "qwen2", "max_window_layers": 24, "sliding_window": 32768, "use_sliding_window": False}
+    | {"use_mrope": False, "rope_theta": 1e6, "attention_dropout": 0.0},
+    {"model_type": "qwen3", "max_window_layers": 28, "sliding_window": None, "use_sliding_window": False}
+    | {"attention_bias": False, "head_dim": 128, "rope_scaling": None, "rope_theta": 1000000},
+    {"model_type": "granitemoehybrid", "num_local_experts": 0, "num_experts_per_tok": 0, "router_aux_loss_coef": 0.01}
+    | {"init_method": "mup", "normalization_function": "rmsnorm", "position_embedding_type": "nope"}
+    | {"layer_types": ["mamba"] * 10 + ["attention"] + ["mamba"] * 21, "output_router_logits": False}
+    | {"mamba_chunk_size": 256, "mamba_conv_bias": True, "mamba_proj_bias": False, "mamba_d_head": 64}
+    | {"embedding_multiplier": 12, "logits_scaling": 3, "residual_multiplier": 0.246, "attention_multiplier": 0.015625}
+    | {"intermediate_size": 2048, "shared_intermediate_size": 2048, "rope_theta": 10000, "pad_token_id": 100256},
+    {"model_type": "qwen3_5_text", "attn_output_gate": True, "full_attention_interval": 4, "mlp_only_layers": []}
+    | {"mtp_num_hidden_layers": 1, "mtp_use_dedicated_embeddings": False, "mamba_ssm_dtype": "float32"}
+    | {"rope_parameters": QWEN3_5_ROPE | {"rope_theta": 10000000, "partial_rotary_factor": 0.25}},
 ]
 
 
@@ -262,13 +270,3 @@ def test_the_keys_of_flash_linear_attention_are_not_dropped(tmp_path):
     write_files(tmp_path, {"config.json": {"model_type": "mamba2", "dt_limit": [0.0, 0.02], "norm_eps": 1e-6}})
     with pytest.raises(ssmjax.UserError, match=r"dt_limit .* and norm_eps"):
         families.read_model(tmp_path / "config.json")
-
-
-def test_a_hybrid_family_is_one_more_table(tmp_path, monkeypatch):
-    hybrid = replace(LLAMA, model_type="hybrid", blocks={**LLAMA.blocks, **MAMBA2.blocks})
-    monkeypatch.setitem(families.FAMILIES, "hybrid", hybrid)
-    # Both kinds of block call their heads' size head_dim.
-    run = make_run(tmp_path / "run", SMALL_MAMBA | {"depth": 3, "heads": 2, "mixers": ["mamba2", "attention"]})
-    before, after = ssmjax.load(run), ssmjax.load(export(run, "hf"))
-    assert after.model.block_mixers() == ["mamba2", "attention", "mamba2"]
-    assert arrays.digest(after.params) == arrays.digest(before.params)

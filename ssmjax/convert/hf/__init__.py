@@ -7,14 +7,14 @@ from pathlib import Path
 from ssmjax.arrays import Params
 from ssmjax.convert import vocabulary
 from ssmjax.convert.checks import imported
-from ssmjax.convert.hf import generation, layout, special_tokens
+from ssmjax.convert.hf import generation, idle_block, layout, special_tokens
 from ssmjax.convert.hf.config import CONFIG, Config
-from ssmjax.convert.hf.families import family_of, read_model
+from ssmjax.convert.hf.families import family_of, language_config, read_model
 from ssmjax.convert.hf.family import Family
 from ssmjax.convert.hf.generation import GENERATION_CONFIG
 from ssmjax.convert.hf.peft import ADAPTER_CONFIG, Adapter
 from ssmjax.convert.hf.sources import Source, locate
-from ssmjax.convert.hf.tokenizer_files import UNREADABLE, TokenizerFiles
+from ssmjax.convert.hf.tokenizer_files import UNREADABLE, TokenizerFiles, splits_as
 from ssmjax.data.tokenizers import Tokenizer
 from ssmjax.data.tokenizers.subword import SubwordTokenizer
 from ssmjax.errors import UserError
@@ -29,12 +29,18 @@ __all__ = ["ADAPTER_CONFIG", "CONFIG", "locate", "read", "write"]
 
 def write(trained: TrainedModel, folder: Path, reporter: Reporter) -> None:
     family, model = family_of(trained.model, "hf")
+    model, params = idle_block.added(family, model, trained.params)
     ids = special_tokens.stated(trained.tokenizer)
-    tensors.write_tensors(folder / tensors.WEIGHTS, layout.write_weights(family, model, trained.params))
-    vocabulary.save_for_transformers(trained.tokenizer, model.context_limit(), folder)
+    tensors.write_tensors(folder / tensors.WEIGHTS, layout.write_weights(family, model, params))
+    vocabulary.save_for_transformers(trained.tokenizer, trained.model.context_limit(), folder)
     tensors.write_json(folder / CONFIG, family.write_config(model) | ids)
     if trained.tokenizer.generation:
         tensors.write_json(folder / GENERATION_CONFIG, {**trained.tokenizer.generation, **ids})
+    if family.forces_tokenizer_class and not splits_as(family.tokenizer_class, trained.tokenizer):
+        reporter.warn(
+            f"For a {family.model_type}, AutoTokenizer splits text by its own rules, which are not this run's. "
+            "Load the tokenizer with PreTrainedTokenizerFast.from_pretrained."
+        )
 
 
 def read(sources: Sequence[Source], tokenizer: Tokenizer | None, reporter: Reporter) -> TrainedModel:
@@ -45,6 +51,9 @@ def read(sources: Sequence[Source], tokenizer: Tokenizer | None, reporter: Repor
     sampled_by = top.folder if (top.folder / GENERATION_CONFIG).is_file() else base.folder
     sampling = generation.read(sampled_by)
     model, params = _read_weights(family, model, base.weights, top.adapter)
+    config = language_config(base.folder / CONFIG)
+    if config.get("vision_config"):
+        reporter.note(f"{base.given} also has a vision tower. Only its model for text is imported.")
     if top.adapter:
         reporter.note(f"The adapter in {top.given} is merged into the weights.")
 
@@ -53,7 +62,7 @@ def read(sources: Sequence[Source], tokenizer: Tokenizer | None, reporter: Repor
     top_files = files if top is owner else TokenizerFiles.read(top.folder, family)
     template = top_files.template() or files.template()
     tokenizer = tokenizer or _read_tokenizer(owner, files, model.vocabulary_size, reporter)
-    configs = [Config.read(base.folder / CONFIG), Config.read(sampled_by / GENERATION_CONFIG)]
+    configs = [config, Config.read(sampled_by / GENERATION_CONFIG)]
     special_tokens.adopt(tokenizer, files, template, configs, family, reporter)
     tokenizer.generation = sampling
 
@@ -72,7 +81,7 @@ def _read_weights(family: Family, model: Stack, file: Path, adapter: Adapter | N
         adapter.merge_into(found, family, layout.is_tied(model))
         if before is not None and found[table].shape != before.shape:  # the adapter brings tokens of its own
             model = dataclasses.replace(model, vocabulary_size=len(found[table]))
-    return layout.read_weights(family, model, found, file)
+    return idle_block.removed(*layout.read_weights(family, model, found, file))
 
 
 def _read_tokenizer(source: Source, files: TokenizerFiles, rows: int, reporter: Reporter) -> Tokenizer:

@@ -1,22 +1,27 @@
 """Chooses the family of a config.json, or of one of our models."""
 
 from pathlib import Path
-from typing import cast
+from typing import Any, NamedTuple, cast
 
 from ssmjax.convert.checks import claimed_model
 from ssmjax.convert.hf import generation
 from ssmjax.convert.hf.config import CONFIG, Config
 from ssmjax.convert.hf.family import Family
 from ssmjax.convert.hf.gpt2 import GPT2
+from ssmjax.convert.hf.granite import GRANITE
 from ssmjax.convert.hf.llama import LLAMA, MISTRAL
 from ssmjax.convert.hf.mamba2 import MAMBA2
+from ssmjax.convert.hf.qwen import QWEN2, QWEN3, QWEN3_5
 from ssmjax.errors import UserError
 from ssmjax.formats.tensors import read_config
 from ssmjax.models.contract import LanguageModel
 from ssmjax.models.registry import built_in_name
 from ssmjax.models.stack import Stack
 
-FAMILIES = {family.model_type: family for family in (GPT2, LLAMA, MISTRAL, MAMBA2)}  # an export takes the first fit
+# An export takes the first that fits.
+FAMILIES = {family.model_type: family for family in (GPT2, LLAMA, MISTRAL, QWEN2, QWEN3, MAMBA2, GRANITE, QWEN3_5)}
+_TEXT_MODELS = {"qwen3_5": QWEN3_5.model_type}  # by the model_type of the whole, with its vision tower
+_EXPERTS = ("num_local_experts", "num_experts", "n_routed_experts")
 
 # In any family, these change no logits.
 _HARMLESS = {
@@ -45,9 +50,10 @@ def read_model(path: Path) -> tuple[Family, Stack]:
     """Every key of the file is honoured, known to be harmless, or refused."""
     if not path.is_file():
         raise UserError(f"{path.parent} has no {CONFIG}. Restore that, or try `ssmjax import safetensors`.")
-    values = read_config(path)
+    values = language_config(path).values
     kind = values.get("model_type")
     if not isinstance(kind, str) or kind not in FAMILIES:
+        _refuse_experts(Config(values, path))
         raise UserError(
             f"{path} has the model_type {kind!r}, which ssmjax lacks. Choose a model of: {', '.join(FAMILIES)}."
         )
@@ -55,6 +61,7 @@ def read_model(path: Path) -> tuple[Family, Stack]:
         raise UserError(f"{path} has a quantization_config. Choose a copy of the model in F32, F16 or BF16.")
     family = FAMILIES[kind]
     config = Config({**family.defaults, **values}, path)
+    _refuse_experts(config)
     config.require(_REQUIRED)
     model = cast(Stack, claimed_model(family.read_settings(config), path))
     harmless, implied = {*_HARMLESS, *family.harmless}, family.write_config(model)
@@ -63,21 +70,73 @@ def read_model(path: Path) -> tuple[Family, Stack]:
     return family, model
 
 
-def family_of(model: LanguageModel, format: str) -> tuple[Family, Stack]:
-    """A subclass has no family, since it may compute anything."""
+def language_config(path: Path) -> Config:
+    """The config of a model for text, or the part for text of one that has a vision tower too."""
+    values = read_config(path)
+    text = Config(values, path).typed("text_config", dict)
+    if text is None:
+        return Config(values, path)
+    outer = {name: value for name, value in values.items() if name != "text_config"}
+    merged = outer | {name: value for name, value in text.items() if value is not None or name not in outer}
+    merged["model_type"] = _TEXT_MODELS.get(str(values.get("model_type")), values.get("model_type"))
+    # Either level may say so. A head that was saved with values of its own is untied again by them.
+    merged["tie_word_embeddings"] = outer.get("tie_word_embeddings") or text.get("tie_word_embeddings")
+    return Config(merged, path)
+
+
+def _refuse_experts(config: Config) -> None:
+    for name in _EXPERTS:
+        if count := config.get(name):
+            raise UserError(
+                f"{config.path} describes a mixture of experts ({name} is {count!r:.20}), which ssmjax lacks. "
+                "Choose a dense model, such as ibm-granite/granite-4.0-h-1b or Qwen/Qwen3.5-0.8B."
+            )
+
+
+class Fit(NamedTuple):
+    family: Family | None
+    reason: str = ""  # why there is none, to follow "This model"
+    remedy: str = ""  # a sentence, if other values of its settings would give it one
+
+
+def fit(model: LanguageModel) -> Fit:
+    """The family that computes exactly what the model does. A subclass has none, since it may compute anything."""
     name, stack = built_in_name(model), cast(Stack, model)
     if not (of_its_kind := [family for family in FAMILIES.values() if family.model == name]):
-        raise misfit(f"is of the kind {model.__class__.__name__}", format)
-    reason: str | None = f"is a {name} of {' and '.join(dict.fromkeys(model.block_mixers()))}"
-    for family in of_its_kind:
-        if family.has_mixers_of(stack) and not (reason := family.lacks(stack)):
-            return family, stack
-    raise misfit(str(reason), format)
+        return Fit(None, f"is of the kind {model.__class__.__name__}")
+    if not (candidates := [family for family in of_its_kind if family.has_mixers_of(stack)]):
+        mixers = " and ".join(dict.fromkeys(model.block_mixers()))
+        mixtures = [" with ".join(it.mixer for it in family.blocks.values()) for family in of_its_kind]
+        return Fit(
+            None, f"is a {name} of {mixers}", f"These model.mixers travel: {', '.join(dict.fromkeys(mixtures))}."
+        )
+    nearest = min(candidates, key=lambda family: len(family.obstacles(stack)))
+    if not (obstacles := nearest.obstacles(stack)):
+        return Fit(nearest)
+    now = " and ".join(_assignment(it.setting, it.value) for it in obstacles)
+    needed = " and ".join(_assignment(it.setting, it.fitting_value) for it in obstacles)
+    return Fit(None, f"has {now}", f"Trained with {needed}, it would travel as {nearest.model_type}.")
 
 
-def misfit(reason: str, format: str) -> UserError:
-    needed = " with model.activation=gelu_tanh" if format == "gguf" else ""
+def _assignment(setting: str, value: Any) -> str:
+    """As `--set` takes it."""
+    if isinstance(value, tuple):
+        return f"{setting}={','.join(value)}"
+    return f"{setting}={str(value).lower()}"
+
+
+def family_of(model: LanguageModel, format: str) -> tuple[Family, Stack]:
+    family, reason, remedy = fit(model)
+    if not family:
+        raise misfit(reason, format, remedy)
+    return family, cast(Stack, model)
+
+
+def misfit(reason: str, format: str, remedy: str = "") -> UserError:
+    if not remedy:
+        needed = " with model.activation=gelu_tanh" if format == "gguf" else ""
+        remedy = f"These recipes travel: hybrid-small, mamba2-small, transformer-small or gpt-nano{needed}."
     return UserError(
-        f"This model {reason}, which the {format} format cannot express. Use --format safetensors, "
-        f"or train a recipe that fits: mamba2-small, transformer-small or gpt-nano{needed}."
+        f"This model {reason}, which the {format} format cannot express. {remedy} "
+        "To export it as it is, use --format safetensors."
     )

@@ -2,15 +2,15 @@
 
 import dataclasses
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from ssmjax import arrays
-from ssmjax.convert.checks import checked_tensors
-from ssmjax.convert.hf.family import Family
+from ssmjax.convert.checks import as_float32, check_shapes
+from ssmjax.convert.hf.family import Family, Place
 from ssmjax.convert.naming import unwrap
 from ssmjax.formats.tensors import Tensors, read_tensors
 from ssmjax.models.stack import Stack
@@ -18,45 +18,117 @@ from ssmjax.models.stack import Stack
 HEAD = "lm_head.weight"
 
 
-class _Weight(NamedTuple):
-    """One of ours. PyTorch keeps a matrix as [out, in], and a convolution as [channels, 1, taps], newest tap last."""
+class Piece(NamedTuple):
+    """Some of one of our weights."""
 
-    name: str
+    weight: str
+    rows: slice  # as the family has the weight's axes
+
+
+class Tensor(NamedTuple):
+    """One of theirs."""
+
+    pieces: list[Piece]
     shape: tuple[int, ...]
-    rows: dict[str, int | None]  # of each tensor that holds it. None: all of them
-    is_transposed: bool
+    turns: int  # how often its pieces take turns along its rows
 
-    def their_shapes(self) -> dict[str, tuple[int, ...]]:
-        rows, *others = self.to_theirs(np.broadcast_to(0, self.shape)).shape
-        return {name: (count or rows, *others) for name, count in self.rows.items()}
+    def join(self, parts: Sequence[np.ndarray]) -> np.ndarray:
+        """From an array for each piece."""
+        if len(parts) == 1:
+            return parts[0]
+        rest = parts[0].shape[1:]
+        return np.concatenate([part.reshape(self.turns, -1, *rest) for part in parts], axis=1).reshape(-1, *rest)
 
-    def to_theirs(self, weight: np.ndarray) -> np.ndarray:
-        if self.name.endswith(".taps"):
-            return weight[::-1].T[:, None]
-        return weight.T if self.is_transposed else weight
+    def split(self, tensor: np.ndarray) -> list[np.ndarray]:
+        rest = tensor.shape[1:]
+        ends = np.cumsum([(piece.rows.stop - piece.rows.start) // self.turns for piece in self.pieces])
+        parts = np.split(tensor.reshape(self.turns, -1, *rest), ends[:-1], axis=1)
+        return [part.reshape(-1, *rest) for part in parts]
 
-    def to_ours(self, tensor: np.ndarray) -> np.ndarray:
-        if self.name.endswith(".taps"):
-            return tensor[:, 0].T[::-1]
-        return tensor.T if self.is_transposed else tensor
+
+def tensor_table(family: Family, model: Stack) -> dict[str, Tensor]:
+    """The tensors of a checkpoint, without their prefix. Some may hold weights that the model lacks."""
+    plan = arrays.flatten(family.completed(model).plan())
+    config = family.write_config(model)
+    table: dict[str, Tensor] = {}
+    for weight, layer, place, interleaved in _places(family, model):
+        rows, *others = _their_view(family, weight, np.broadcast_to(0, plan[weight].shape)).shape
+        start = 0
+        for name, count in _row_counts(place, rows, config).items():
+            turns = config[interleaved[name]] if name in interleaved else 1
+            before = table.get(layer + name, Tensor([], (0,), turns))
+            piece = Piece(weight, slice(start, start + count))
+            table[layer + name] = Tensor([*before.pieces, piece], (before.shape[0] + count, *others), turns)
+            start += count
+    return table
+
+
+def _places(family: Family, model: Stack) -> Iterator[tuple[str, str, Place, Mapping[str, str]]]:
+    """Each of our weights, the prefix of its layer, its place there, and the tensors there that are interleaved."""
+    for weight, name in family.places.items():
+        yield weight, "", name, {}
+    for number, kind in enumerate(family.layer_types(model)):
+        block = family.blocks[kind]
+        for name, place in block.places.items():
+            yield f"block_{number}.{name}", family.layer.format(number), place, block.interleaved
+    if not is_tied(model):
+        yield "head.weight", "", HEAD, {}
+
+
+def _row_counts(place: Place, rows: int, config: Mapping[str, Any]) -> dict[str, int]:
+    if isinstance(place, str):
+        return {place: rows}
+    stated = {name: math.prod(config[key] for key in keys) for name, keys in place.items() if keys}
+    return {name: stated.get(name, rows - sum(stated.values())) for name in place}
+
+
+def _their_view(family: Family, name: str, weight: np.ndarray) -> np.ndarray:
+    """PyTorch keeps a matrix as [out, in], and a convolution as [channels, 1, taps], newest tap last."""
+    if name.endswith(".taps"):
+        return weight[::-1].T[:, None]
+    is_as_ours = name in family.places or (family.inputs_first and name != "head.weight")
+    return weight if is_as_ours else weight.T
 
 
 def write_weights(family: Family, model: Stack, params: arrays.Params) -> Tensors:
-    """The family may have biases that the model lacks. They are written as zeros."""
-    ours = arrays.flatten(params)
+    weights = _completed_weights(family, model, params)
+    weights |= {name: weight - 1 for name, weight in weights.items() if name.endswith(family.less_one)}
     tensors: Tensors = {}
-    for weight in _weights(family, dataclasses.replace(model, **family.imported_with)):
-        is_absent_bias = weight.name not in ours and weight.name.endswith(".bias")
-        tensor = weight.to_theirs(np.zeros(weight.shape, np.float32) if is_absent_bias else ours[weight.name])
-        ends = np.cumsum([shape[0] for shape in weight.their_shapes().values()])
-        tensors |= zip(weight.rows, np.split(tensor, ends[:-1]), strict=True)
-    return {name if name == HEAD else family.prefix + name: tensor for name, tensor in tensors.items()}
+    for name, tensor in tensor_table(family, model).items():
+        parts = [_their_view(family, weight, weights[weight])[rows] for weight, rows in tensor.pieces]
+        tensors[name if name == HEAD else family.prefix + name] = tensor.join(parts)
+    return tensors
+
+
+def _completed_weights(family: Family, model: Stack, params: arrays.Params) -> Tensors:
+    """With zeros for the biases, gates and MLPs that the family has and the model lacks."""
+    weights, own = arrays.flatten(params), arrays.flatten(model.plan())
+    for name, parameter in arrays.flatten(family.completed(model).plan()).items():
+        if name not in own:
+            weights[name] = np.zeros(parameter.shape, np.float32)
+    for name in doubled_weights(family, model):
+        weights[name] = 2 * weights[name]
+    return weights
+
+
+def doubled_weights(family: Family, model: Stack) -> list[str]:
+    """Those of ours that an export doubles, because a gate of zeros halves their input."""
+    plan = model.plan()
+    return [
+        f"block_{number}.{reader}"
+        for number, kind in enumerate(family.layer_types(model))
+        for gate, reader in family.blocks[kind].gates.items()
+        if gate not in plan[f"block_{number}"]
+    ]
 
 
 def plain_tensors(family: Family, file: Path) -> Tensors:
     """Under their usual names, without prefixes. Older files hold RoPE's frequencies, which transformers ignores."""
-    tensors = unwrap(read_tensors(file), file)
-    return {family.respelled.get(name, name): it for name, it in tensors.items() if not name.endswith("inv_freq")}
+    return {
+        family.respelled.get(name, name): tensor
+        for name, tensor in unwrap(read_tensors(file), file).items()
+        if not name.endswith("inv_freq") and not name.startswith(family.ignored)
+    }
 
 
 def is_tied(model: Stack) -> bool:
@@ -70,31 +142,13 @@ def read_weights(family: Family, model: Stack, tensors: Tensors, file: Path) -> 
             del tensors[HEAD]
         else:  # a head that was saved with values of its own is the one that the model used
             model = dataclasses.replace(model, tied=False)  # type: ignore[call-arg]
-    weights = list(_weights(family, model))
-    checked = checked_tensors(
-        tensors, {name: shape for it in weights for name, shape in it.their_shapes().items()}, file
-    )
-    tensors.clear()
-    ours = {}
-    for weight in weights:
-        pieces = [checked.pop(name) for name in weight.rows]
-        ours[weight.name] = np.ascontiguousarray(weight.to_ours(np.concatenate(pieces)))
-    return model, arrays.unflatten(ours)
-
-
-def _weights(family: Family, model: Stack) -> Iterator[_Weight]:
-    plan, config = arrays.flatten(model.plan()), family.write_config(model)
-    for ours, theirs in family.places.items():
-        yield _Weight(ours, plan[ours].shape, {theirs: None}, is_transposed=False)
-    for number, kind in enumerate(family.layer_types(model)):
-        layer = family.layer.format(number)
-        for name, place in family.blocks[kind].places.items():
-            rows: dict[str, int | None]
-            if isinstance(place, str):
-                rows = {layer + place: None}
-            else:
-                rows = {layer + piece: math.prod(config[key] for key in keys) for piece, keys in place.items()}
-            ours = f"block_{number}.{name}"
-            yield _Weight(ours, plan[ours].shape, rows, is_transposed=not family.inputs_first)
-    if "head.weight" in plan:
-        yield _Weight("head.weight", plan["head.weight"].shape, {HEAD: None}, is_transposed=True)
+    table, plan = tensor_table(family, model), arrays.flatten(model.plan())
+    check_shapes(tensors, {name: tensor.shape for name, tensor in table.items()}, file)
+    weights: Tensors = {}
+    for name, tensor in table.items():
+        parts = tensor.split(as_float32(tensors.pop(name), name, file))
+        for (weight, rows), part in zip(tensor.pieces, parts, strict=True):
+            if weight not in weights:
+                weights[weight] = np.empty(plan[weight].shape, np.float32)
+            _their_view(family, weight, weights[weight])[rows] = part + 1 if weight.endswith(family.less_one) else part
+    return model, arrays.unflatten(weights)

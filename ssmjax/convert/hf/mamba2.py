@@ -5,6 +5,7 @@ from typing import Any
 
 from ssmjax.convert.hf.config import Config, Names, entries
 from ssmjax.convert.hf.family import Block, Family
+from ssmjax.convert.hf.llama import NO_MULTIPLIERS
 from ssmjax.models.mixers.mamba2 import Mamba2
 from ssmjax.models.stack import Stack
 
@@ -15,12 +16,12 @@ _OPTIONS: Names = {
     "inner_expansion": ("expand", 2),
     "taps": ("conv_kernel", 4),
 }
-_NO_LIMIT = ([0, math.inf], [0, {"__float__": "Infinity"}])  # as transformers 4 and 5 write it
+NO_LIMIT = ([0, math.inf], [0, {"__float__": "Infinity"}])  # as transformers 4 and 5 write it
 
 
 def _read_options(config: Config) -> dict[str, Any]:
     # flash-linear-attention saves this model_type too, with keys of its own that transformers ignores.
-    allowed = {"dt_limit": _NO_LIMIT, "norm_eps": (config.get("layer_norm_epsilon", 1e-5),)}
+    allowed = {"dt_limit": NO_LIMIT, "norm_eps": (config.get("layer_norm_epsilon", 1e-5),)}
     # Only there does this key count. Older versions of transformers wrote it as true, and never read it.
     allowed["norm_before_gate"] = (False,) if config.get("norm_eps") else (False, True)
     config.require(allowed)
@@ -28,9 +29,19 @@ def _read_options(config: Config) -> dict[str, Any]:
 
 
 def _write_options(model: Stack, mixer: Mamba2) -> dict[str, Any]:
-    heads = mixer.inner_expansion * model.width // mixer.head_size
-    return entries(_OPTIONS, mixer) | {"num_heads": heads, "pad_token_id": None}
+    return entries(_OPTIONS, mixer) | {"num_heads": mixer.heads, "pad_token_id": None}
 
+
+MIXER = {
+    "input": "in_proj.weight",
+    "taps": "conv1d.weight",
+    "taps_bias": "conv1d.bias",
+    "step_bias": "dt_bias",
+    "log_rate": "A_log",
+    "skip": "D",
+    "output_gain": "norm.weight",
+    "output": "out_proj.weight",
+}
 
 _BLOCK = Block(
     mixer="mamba2",
@@ -38,17 +49,7 @@ _BLOCK = Block(
     options=(*_OPTIONS, "chunk"),
     read_options=_read_options,
     write_options=_write_options,
-    places={
-        "mamba2_norm.gain": "norm.weight",
-        "input": "mixer.in_proj.weight",
-        "taps": "mixer.conv1d.weight",
-        "taps_bias": "mixer.conv1d.bias",
-        "step_bias": "mixer.dt_bias",
-        "log_rate": "mixer.A_log",
-        "skip": "mixer.D",
-        "output_gain": "mixer.norm.weight",
-        "output": "mixer.out_proj.weight",
-    },
+    places={"mamba2_norm.gain": "norm.weight"} | {ours: f"mixer.{theirs}" for ours, theirs in MIXER.items()},
 )
 
 MAMBA2 = Family(
@@ -64,11 +65,12 @@ MAMBA2 = Family(
         "tied": ("tie_word_embeddings", False),
     },
     imported_with={"heads": 1},  # those are attention's, and 1 divides any width
+    exported_with=NO_MULTIPLIERS,
     required={
         "hidden_act": ("silu", "swish"),
         "use_bias": (False,),
         "use_conv_bias": (True,),
-        "time_step_limit": _NO_LIMIT,
+        "time_step_limit": NO_LIMIT,
         "rms_norm": (True,),
         "rmsnorm": (True,),
         "D_has_hdim": (False,),

@@ -61,7 +61,8 @@ def adopt(
 
 def _is_unmeant(config: Config, tokenizer: SubwordTokenizer, family: Family) -> bool:
     """transformers writes its default id whatever the vocabulary, so that id may be ordinary text."""
-    return config.get("eos_token_id") == family.default_ending and not tokenizer.is_marker(family.default_ending)
+    default = family.default_ending
+    return default is not None and config.get("eos_token_id") == default and not tokenizer.is_marker(default)
 
 
 def _ids(config: Config, tokenizer: Tokenizer) -> list[int]:

@@ -6,11 +6,12 @@ from pathlib import Path
 from typing import Any
 
 import tokenizers
-from tokenizers import AddedToken, decoders, pre_tokenizers
+from tokenizers import AddedToken, decoders, normalizers, pre_tokenizers
 
 from ssmjax.convert.hf.config import CONFIG, Config
 from ssmjax.convert.hf.family import Family
 from ssmjax.convert.vocabulary import CHAT_TEMPLATE, TOKENIZER_CONFIG
+from ssmjax.data.tokenizers import Tokenizer
 from ssmjax.data.tokenizers.subword import DEFINITION_FILE, END_OF_TEXT, SubwordTokenizer
 from ssmjax.errors import UserError
 from ssmjax.reporting import Reporter
@@ -24,12 +25,23 @@ UNREADABLE = ("tokenizer.model", "tekken.json", "vocab.txt")
 # The classes whose rules we know, with the special tokens that each assumes. The first takes tokenizer.json as it is.
 _PLAIN = "PreTrainedTokenizer"
 _ONE_TOKEN = dict.fromkeys(("bos_token", "eos_token", "unk_token"), END_OF_TEXT)
+_QWENS_TOKENS = dict.fromkeys(("eos_token", "unk_token", "pad_token"), END_OF_TEXT)
 _CLASSES = {
     _PLAIN: {},
     "TokenizersBackend": {},
     "LlamaTokenizer": {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>"},
     "GPT2Tokenizer": _ONE_TOKEN,
     "GPTNeoXTokenizer": _ONE_TOKEN | {"pad_token": "<|padding|>"},
+    "Qwen2Tokenizer": _QWENS_TOKENS,
+    "Qwen3_5Tokenizer": _QWENS_TOKENS,
+}
+_QWENS_WORDS = (
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?%s+|\p{N}| ?[^\s%s\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
+# How a class splits text into words. Qwen3.5 counts combining marks as letters.
+_WORDS = {
+    "Qwen2Tokenizer": _QWENS_WORDS % (r"\p{L}", r"\p{L}"),
+    "Qwen3_5Tokenizer": _QWENS_WORDS % (r"[\p{L}\p{M}]", r"\p{L}\p{M}"),
 }
 _FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 _LISTS = ("additional_special_tokens", "extra_special_tokens")
@@ -43,6 +55,7 @@ _HARMLESS = (
     # Notes of the program that wrote the file.
     *("name_or_path", "special_tokens_map_file", "tokenizer_file", "vocab_size", "backend", "use_fast", "from_slow"),
     *("is_local", "local_files_only", "model_specific_special_tokens", "chat_template", "tokenizer_class"),
+    *("processor_class", "pretokenize_regex"),
 )
 
 
@@ -82,6 +95,8 @@ class TokenizerFiles:
             self._use_llamas_rules(inner)
         elif self.kind in ("GPT2Tokenizer", "GPTNeoXTokenizer"):
             inner = _with_prefix_space(inner, bool(self.options.get("add_prefix_space")))
+        elif self.kind in _WORDS and not (self.folder / DEFINITION_FILE).is_file():
+            _use_qwens_rules(inner, _WORDS[self.kind])
         if beyond := self._add_tokens(inner, tokenizer, rows):
             reporter.warn(f"The model has no weights for the tokens {', '.join(beyond[:5])}, so they stay text.")
         if unknown := self.options.unread(_HARMLESS):
@@ -175,6 +190,21 @@ def _spelling(entry: Any) -> str | None:
 
 def _added_token(entry: dict[str, Any]) -> AddedToken:
     return AddedToken(entry["content"], **{flag: entry[flag] for flag in _FLAGS if flag in entry})
+
+
+def splits_as(kind: str, tokenizer: Tokenizer) -> bool:
+    """Whether that class of Qwen's, which keeps only a vocabulary, finds the words that the tokenizer does."""
+    if not isinstance(tokenizer, SubwordTokenizer):
+        return False
+    steps = (json.loads(tokenizer.definition)["pre_tokenizer"] or {}).get("pretokenizers") or [{}]
+    return steps[0].get("pattern") == {"Regex": _WORDS[kind]}
+
+
+def _use_qwens_rules(inner: tokenizers.Tokenizer, words: str) -> None:
+    inner.normalizer = normalizers.NFC()
+    into_words = pre_tokenizers.Split(tokenizers.Regex(words), "isolated")
+    into_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    inner.pre_tokenizer = pre_tokenizers.Sequence([into_words, into_bytes])
 
 
 def _with_prefix_space(inner: tokenizers.Tokenizer, has_prefix: bool) -> tokenizers.Tokenizer:

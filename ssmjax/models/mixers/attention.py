@@ -5,13 +5,15 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from ssmjax import Segments, UserError
+from ssmjax import Parameter, Segments, UserError
 from ssmjax.mixers import (
     Count,
     Found,
+    Fraction,
     Heads,
     Mixer,
     Natural,
+    NonNegative,
     Positive,
     Seen,
     State,
@@ -19,7 +21,11 @@ from ssmjax.mixers import (
     attend,
     attend_in_part,
     combine,
+    constant,
     look_back,
+    rms_norm,
+    scaled,
+    sigmoid,
 )
 
 _LONGEST_WINDOW = 2**30  # positions are int32
@@ -30,7 +36,12 @@ class Attention(Mixer):
     attention_head_size: Natural = 0  # 0: the width divided by the heads
     window: Natural = 0  # 0: none. Otherwise a token sees itself and the window - 1 before it
     sinks: Natural = 0  # the first tokens of a text, which are seen even when they have left the window
+    qkv_bias: bool = False
+    query_key_norm: bool = False  # RMSNorm over each head's query and key, before RoPE
+    score_scale: NonNegative = 0.0  # 0: one over the root of a head's size
+    output_gate: bool = False  # what the heads find is multiplied by a sigmoid of the input
     # RoPE is on wherever the model has no learned positions. The last four settings are Llama 3's scaling.
+    rope_share: Fraction = 1.0  # of each head's channels, which are its first
     rope_base: Positive = 10000.0
     rope_factor: Positive = 1.0
     rope_low_frequency_factor: Positive = 1.0
@@ -49,7 +60,12 @@ class Attention(Mixer):
             changed = [name for name, value in self.options().items() if value != getattr(type(self), name, None)]
             if given := [name for name in changed if name.startswith("rope_")]:
                 raise UserError(f"This model learns its positions. Leave model.mixer_options.{given[0]} out.")
-        elif size % 2:
+        elif self.rope_share < 1 and self.turned_channels % 2:
+            raise UserError(
+                f"RoPE turns pairs of channels, but {self.rope_share} of a head's {size} is {self.turned_channels}. "
+                "Change model.mixer_options.rope_share."
+            )
+        elif self.turned_channels % 2:
             raise UserError(
                 f"RoPE turns pairs of channels, but a head has {size}. "
                 "Change model.heads, or give an even model.mixer_options.attention_head_size."
@@ -69,10 +85,15 @@ class Attention(Mixer):
         host = self.host
         return self.key_value_heads or host.heads, self.attention_head_size or host.width // host.heads
 
+    @property
+    def turned_channels(self) -> int:
+        """How many of a head's channels RoPE turns."""
+        return 0 if self.host.learned_positions else int(self.rope_share * self.cached_heads[1])
+
     @nn.nowrap
     def frequencies(self) -> np.ndarray:
         """The angle by which RoPE turns each pair of channels from one token to the next."""
-        size, low, high = self.cached_heads[1], self.rope_low_frequency_factor, self.rope_high_frequency_factor
+        size, low, high = self.turned_channels, self.rope_low_frequency_factor, self.rope_high_frequency_factor
         plain = self.rope_base ** -(np.arange(0, size, 2) / size)
         kept = np.clip((plain * self.rope_original_context / (2 * np.pi) - low) / (high - low), 0, 1)
         return plain * (kept + (1 - kept) / self.rope_factor)
@@ -108,13 +129,24 @@ class Attention(Mixer):
         """Before RoPE."""
         host, (heads, size) = self.host, self.cached_heads
         joined = self.dense("qkv", x, (host.heads + 2 * heads) * size)
+        if self.qkv_bias:
+            joined = (joined + self.weight("qkv_bias", Parameter(joined.shape[-1:], constant(0)))).astype(joined.dtype)
         parts = jnp.split(joined, [host.heads * size, (host.heads + heads) * size], axis=-1)
         query, key, value = (it.reshape(*x.shape[:2], -1, size).swapaxes(1, 2) for it in parts)
-        return query, key, value
+        if self.query_key_norm:
+            query = self._normalize("query_gain", query)
+            key = self._normalize("key_gain", key)
+        if self.score_scale:  # `attend` divides by the root of the size
+            query = query.astype(jnp.float32) * (self.score_scale * size**0.5)
+        return query.astype(value.dtype), key.astype(value.dtype), value
+
+    @nn.nowrap
+    def _normalize(self, name: str, x: Heads) -> Heads:
+        return scaled(rms_norm(x, self.host.norm_epsilon), self.weight(name, Parameter(x.shape[-1:], constant(1))))
 
     @nn.nowrap
     def rotate(self, x: Heads, positions: Array) -> Heads:
-        return x if self.host.learned_positions else _rotate(x, positions, self.frequencies())
+        return _rotate(x, positions, self.frequencies()) if self.turned_channels else x
 
     @nn.nowrap
     def window_and_sinks(self, query: Heads, seen: Seen, segments: Segments) -> list[Found]:
@@ -130,15 +162,18 @@ class Attention(Mixer):
     def finish(self, x: Stream, found: Heads) -> Stream:
         """From what the heads found to the mixer's output."""
         found = found.swapaxes(1, 2).reshape(*x.shape[:2], -1)
+        if self.output_gate:
+            found *= sigmoid(self.dense("attention_gate", x, found.shape[-1])).astype(found.dtype)
         return self.dense("attention_output", found, self.host.width, residual=True)
 
 
 def _rotate(x: Heads, positions: Array, frequencies: np.ndarray) -> Heads:
-    """RoPE, pairing channel i with i + size / 2.
+    """RoPE with n frequencies, pairing channel i with i + n. The channels from 2n on stay as they are.
 
     Angles are counted in 2**-32 of a turn, so whole turns overflow away. In float32, a late token's would be inexact.
     """
     steps = np.round(frequencies / (2 * np.pi) % 1 * 2**32).astype(np.int64).astype(np.int32)
     angles = (positions[:, None, :, None].astype(jnp.int32) * steps).astype(jnp.float32) * (2 * np.pi / 2**32)
-    (first, second), cos, sin = jnp.split(x, 2, axis=-1), jnp.cos(angles), jnp.sin(angles)
-    return jnp.concatenate([first * cos - second * sin, second * cos + first * sin], axis=-1).astype(x.dtype)
+    cos, sin = jnp.cos(angles), jnp.sin(angles)
+    first, second, rest = jnp.split(x, [len(steps), 2 * len(steps)], axis=-1)
+    return jnp.concatenate([first * cos - second * sin, second * cos + first * sin, rest], axis=-1).astype(x.dtype)
