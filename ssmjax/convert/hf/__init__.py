@@ -19,7 +19,6 @@ from ssmjax.data.tokenizers import Tokenizer
 from ssmjax.data.tokenizers.subword import SubwordTokenizer
 from ssmjax.errors import UserError
 from ssmjax.formats import tensors
-from ssmjax.inference.decoding import state_bytes
 from ssmjax.inference.trained import TrainedModel
 from ssmjax.models.stack import Stack
 from ssmjax.reporting import Reporter
@@ -65,12 +64,6 @@ def read(sources: Sequence[Source], tokenizer: Tokenizer | None, reporter: Repor
     configs = [config, Config.read(sampled_by / GENERATION_CONFIG)]
     special_tokens.adopt(tokenizer, files, template, configs, family, reporter)
     tokenizer.generation = sampling
-
-    if (size := state_bytes(model)) > 2 * 10**9:
-        reporter.warn(
-            f"With its context of {model.context_limit() or 0:,} tokens, each text that {top.given} continues takes "
-            f"{size / 1e9:.1f} GB. For less, lower max_position_embeddings in a copy of {base.folder}, and import that."
-        )
     return imported(family.model, model, params, tokenizer, f"`ssmjax import hf {top.given} --out RUN --tokenizer`")
 
 

@@ -22,6 +22,7 @@ from ssmjax.mixers import (
     attend_in_part,
     combine,
     constant,
+    empty_cache,
     look_back,
     rms_norm,
     scaled,
@@ -102,7 +103,7 @@ class Attention(Mixer):
         host, (heads, size) = self.host, self.cached_heads
         slots = self.window or host.context
         slots = min(slots, host.context) if host.learned_positions else slots
-        empty = np.broadcast_to(np.float32(0), (batch_size, heads, self.sinks + slots, size))
+        empty = empty_cache((batch_size, heads, self.sinks + slots, size), axis=2, reserved=self.sinks)
         return {"cache": (empty, empty)}
 
     def context_limit(self) -> int | None:
@@ -120,8 +121,8 @@ class Attention(Mixer):
             complete = causal and segments.resets is None
             query = self.rotate(query, segments.positions)
             found = attend(query, seen.key, seen.value, seen.recent, causal=causal, complete=complete)
-        if not (self.window or segments.is_plain):  # past the context the cache forgets, which must not go unnoticed
-            found = jnp.where(segments.positions[:, None, :, None] < self.host.context, found, jnp.nan)
+        if not (self.window or segments.is_plain):  # past its last slot the cache forgets, which must not go unnoticed
+            found = jnp.where(segments.positions[:, None, :, None] < cache[0].shape[2], found, jnp.nan)
         return self.finish(x, found), {"cache": tuple(cache)}
 
     @nn.nowrap
