@@ -17,6 +17,7 @@ from ssmjax.data.tokenizers import Tokenizer, bpe_size, subword
 from ssmjax.data.tokenizers.extending import with_tokens
 from ssmjax.data.tokenizers.simple import ByteTokenizer, CharacterTokenizer
 from ssmjax.errors import UserError
+from ssmjax.formats.conversations import Conversation
 from ssmjax.formats.sources import Source
 from ssmjax.formats.streams import Listener
 from ssmjax.formats.text import HEAD_BYTES, preview
@@ -226,7 +227,17 @@ def learn(builders: Sequence[Builder], shares: Sequence[float]) -> Tokenizer:
 def _encoded(documents: Iterable[Document], encoder: Encoder) -> Iterator[np.ndarray]:
     tokenizer = encoder.tokenizer
     lacks_newline = isinstance(tokenizer, CharacterTokenizer) and tokenizer.newline is None
-    return encoder.encode(_pieces(documents, "" if tokenizer.end_of_text is not None or lacks_newline else "\n"))
+    pieces = _pieces(documents, "" if tokenizer.end_of_text is not None or lacks_newline else "\n")
+    return encoder.encode(pieces if tokenizer.chat_template else map(_not_a_conversation, pieces))
+
+
+def _not_a_conversation(piece: str) -> str:
+    if isinstance(piece, Conversation):
+        raise UserError(
+            f"{piece.place} is a conversation, and the tokenizer has no chat template to write it with. Start from a "
+            "model that chats, or read it as plain text with --set data.conversations=transcript."
+        )
+    return piece
 
 
 def _pieces(documents: Iterable[Document], between: str) -> Iterator[str]:
@@ -235,7 +246,7 @@ def _pieces(documents: Iterable[Document], between: str) -> Iterator[str]:
     for document in documents:
         piece = ""
         for piece in document:
-            yield owed + piece
+            yield piece if isinstance(piece, Conversation) else owed + piece
             owed = ""
         if piece:
             owed = "" if piece.endswith(between) else between

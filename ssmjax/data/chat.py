@@ -92,17 +92,39 @@ def taught_by(record: dict[str, Any], tokenizer: Tokenizer, most: int = sys.maxs
     not shown the tools that clients attach unless it has learned to read them.
     """
     messages, tools = known_conversation(record), offered_tools(record)
+    tokenizer.chat_template = _template_for(tokenizer, messages, tools)
+    try:
+        return passages(chat_format(tokenizer), messages, tools, most)
+    except Unfit:
+        return []
+
+
+def written_whole(record: dict[str, Any], tokenizer: Tokenizer) -> tuple[list[int], bool]:
+    """The ids of a conversation as running text, and whether they have all of its tools, calls and reasoning.
+
+    There are no ids if the template refuses it.
+    """
+    messages, tools = known_conversation(record), offered_tools(record)
+    form = chat_format(tokenizer, _template_for(tokenizer, messages, tools))
+    try:
+        text = form.text(messages, tools, asks_for_reply=False)
+    except Unfit:
+        return [], False
+    has_tools = not tools or form.shows_tools
+    has_calls = not any(it.tool_calls for it in messages) or form.shows_calls
+    has_reasoning = all(form.as_quoted(it.reasoning).strip() in text for it in messages if it.reasoning)
+    return form.encode(text), has_tools and has_calls and has_reasoning
+
+
+def _template_for(tokenizer: Tokenizer, messages: Sequence[Message], tools: Tools) -> ChatTemplate:
+    """The tokenizer's. If that is ours, it has the further parts that this conversation needs."""
     template = chat_format(tokenizer).template
     text = template.text
     if tools or any(it.tool_calls or it.reasoning for it in messages):
         text = text.replace(_OUR_TEMPLATE, _OUR_FULL_TEMPLATE)
     if tools and _TOOL_LINES not in text:
         text = text.replace(_OUR_FULL_TEMPLATE, _TOOL_LINES + _OUR_FULL_TEMPLATE)
-    tokenizer.chat_template = ChatTemplate(text, template.tokens)
-    try:
-        return passages(chat_format(tokenizer), messages, tools, most)
-    except Unfit:
-        return []
+    return ChatTemplate(text, template.tokens)
 
 
 def _ending_each_turn(tokenizer: Tokenizer) -> Tokenizer:

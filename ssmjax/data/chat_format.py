@@ -34,8 +34,9 @@ _ANSWER = Message("assistant", PLACEHOLDER)
 _CALL_ID = "call00001"  # Mistral's templates demand nine characters
 
 
-def chat_format(tokenizer: Tokenizer) -> "ChatFormat":
-    if not (template := tokenizer.chat_template):
+def chat_format(tokenizer: Tokenizer, template: ChatTemplate | None = None) -> "ChatFormat":
+    """`template` takes the place of the tokenizer's own."""
+    if not (template := template or tokenizer.chat_template):
         raise UserError(f"{NO_FORMAT} Use `ssmjax sample`, or teach it with `ssmjax train chat --init-from RUN`.")
     return _remembered(tokenizer, template.text, tuple(template.tokens.items()))
 

@@ -5,7 +5,7 @@ import json
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import replace
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -57,6 +57,8 @@ def prepare(
         return Prepared(_open_named(folder, settings, tokenizer, reporter), folder, Files())
     if tokenizer is None and not is_learned(settings.tokenizer):
         tokenizer = with_tokens(named_tokenizer(settings.tokenizer), settings.add_tokens)
+    if settings.conversations == "auto" and tokenizer and tokenizer.chat_template:
+        settings = replace(settings, conversations="template")
     files = choose_files(settings, reporter, purpose)
     builder = Builder(files.used, files.validation, settings, reporter)
     corpus, folder = _through_cache(builder, tokenizer) if out is None else _into_folder(builder, tokenizer, out)
@@ -133,8 +135,10 @@ def choose_files(settings: DataSettings, reporter: Reporter, purpose: Purpose = 
     return Files(train, validation, left_out, files.leaves_training_out and used.isdisjoint(files.left_out))
 
 
-def _data_key(builder: Builder) -> str:
+def _data_key(builder: Builder, tokenizer: Tokenizer | None = None) -> str:
     settings = builder.settings
+    has_records = not all(source.is_running_text(settings) for source in builder.train + builder.validation)
+    template = tokenizer.chat_template if tokenizer else None  # which is no part of a tokenizer's fingerprint
     return _key(
         _RULES,
         [[source.kind, source.digest, _width_hint(source)] for source in builder.train],
@@ -143,6 +147,7 @@ def _data_key(builder: Builder) -> str:
         [float(settings.validation_fraction), settings.validation_limit],
         [settings.join_rows, settings.special_tokens, settings.split, settings.separator, settings.strict],
         *sorted(settings.roles.items()),
+        *([template and asdict(template)] if has_records and settings.conversations == "template" else []),
     )
 
 
@@ -167,7 +172,7 @@ def learn_shared(builders: list[Builder], shares: list[float]) -> Tokenizer:
 def _origin(builder: Builder, tokenizer: Tokenizer | None) -> str:
     settings = builder.settings
     tokenizer_key = _key(tokenizer.fingerprint) if tokenizer else _key(settings.tokenizer, *settings.add_tokens)
-    return f"{_data_key(builder)}-{tokenizer_key}"
+    return f"{_data_key(builder, tokenizer)}-{tokenizer_key}"
 
 
 def _through_cache(builder: Builder, tokenizer: Tokenizer | None) -> tuple[Corpus, Path]:
@@ -175,7 +180,7 @@ def _through_cache(builder: Builder, tokenizer: Tokenizer | None) -> tuple[Corpu
     folder = cache / _origin(builder, tokenizer)
     with _writing(cache, "Free some space, or set SSMJAX_CACHE to another folder."):
         # A resumed run brings a tokenizer that was learned, and so filed under its name, the first time.
-        for entry in sorted(cache.glob(f"{_data_key(builder)}-*")) if tokenizer else [folder]:
+        for entry in sorted(cache.glob(f"{_data_key(builder, tokenizer)}-*")) if tokenizer else [folder]:
             if corpus := _cached(entry, tokenizer):
                 with suppress(OSError):  # a cache may be read-only
                     os.utime(entry)  # for pruning by age

@@ -11,10 +11,13 @@ from typing import NamedTuple, TypeVar
 
 import numpy as np
 
+from ssmjax.data.chat import written_whole
 from ssmjax.data.tokenizers import Tokenizer
 from ssmjax.data.tokenizers.bulk import BulkEncoder
 from ssmjax.data.tokenizers.simple import AsciiTokenizer
 from ssmjax.data.tokenizers.subword import CONTEXT_CHARACTERS, SubwordTokenizer
+from ssmjax.errors import blaming
+from ssmjax.formats.conversations import Conversation
 from ssmjax.formats.text import PIECE_CHARACTERS
 from ssmjax.hardware import heap
 from ssmjax.settings.schema import DataSettings
@@ -74,6 +77,11 @@ class _Piece(NamedTuple):
     text: str  # empty: the tokens that start or end a document
     context: str = ""  # the text before it, which is encoded with it
     context_tokens: int = 0
+    ids: array | None = None  # of a conversation, which the chat template has encoded. Its text is then what they spell
+
+    @property
+    def is_plain_text(self) -> bool:
+        return bool(self.text) and self.ids is None
 
 
 class _Block(NamedTuple):
@@ -93,6 +101,8 @@ class SubwordEncoder(Encoder):
         self._settings, self._reads_specials = settings, settings.special_tokens == "tokens"
         self._last: array | None = None  # the ids of this document's piece before, which may lie in the batch before
         self._follows_document = False
+        self._is_conversation = False  # of the document that `_last` belongs to
+        self._refused = self._abridged = 0  # conversations
         self._lengths, self._kept_bytes = tokenizer.byte_lengths(), 0
         self._spelt, specials = Counter[str](), sorted(tokenizer.special_spellings, key=len, reverse=True)
         self._special = re.compile("|".join(map(re.escape, specials)) or "(?!)")
@@ -104,8 +114,8 @@ class SubwordEncoder(Encoder):
         self._follows_document = False
         # Two batches at a time, so that the library has work while Python reads or gathers one.
         with heap.untuned(encode) as run, ThreadPoolExecutor(2, "tokenize") as worker:
-            groups = batches(self._in_context(pieces), lambda piece: len(piece.text))
-            jobs = ((it, worker.submit(run, [p.context + p.text for p in it if p.text])) for it in groups)
+            groups = batches(self._in_context(self._with_template(pieces)), lambda piece: len(piece.text))
+            jobs = ((it, worker.submit(run, [p.context + p.text for p in it if p.is_plain_text])) for it in groups)
             for number, (current, _) in enumerate(itertools.pairwise(itertools.chain(jobs, [None]))):
                 assert current
                 yield self._collect(current[0], iter(current[1].result()), is_first=not number)
@@ -133,12 +143,33 @@ class SubwordEncoder(Encoder):
                 f"The text spells special tokens ({counts}), and they were read as ordinary text. "
                 "To read them as those tokens, add --set data.special_tokens=tokens."
             )
+        if self._refused:
+            yield f"The chat template refuses the turns of {self._refused:,} conversations, which are left out."
+        if self._abridged:
+            yield f"The chat template leaves tools, calls or reasoning out of {self._abridged:,} conversations."
 
-    def _in_context(self, pieces: Pieces) -> Iterator[_Piece]:
+    def _with_template(self, pieces: Pieces) -> Iterator[_Piece]:
+        """Each conversation gains its ids, or is left out."""
+        remaining = iter(pieces)
+        for text in remaining:
+            if not isinstance(text, Conversation):
+                yield _Piece(text)
+                continue
+            with blaming(text.place):
+                ids, is_complete = written_whole(text.record, self.tokenizer)
+            if ids:
+                self._abridged += not is_complete
+                spelt = self.tokenizer.decode(np.compress(self._lengths[ids], ids))
+                yield _Piece(spelt, ids=array("i", ids))
+            else:
+                self._refused += 1
+                next(remaining)  # the end of its document
+
+    def _in_context(self, pieces: Iterable[_Piece]) -> Iterator[_Piece]:
         """Moves each cut back to where a token ends. The text before it keeps the next piece from seeming to start."""
         held = None
-        for text in pieces:
-            piece = _Piece(text)
+        for piece in pieces:
+            text = piece.text
             if held and held.text and text:
                 for cut in range(len(held.text), len(held.text) - CONTEXT_CHARACTERS, -1):
                     context, rest = held.text[cut - CONTEXT_CHARACTERS : cut], held.text[cut:] + text
@@ -162,7 +193,7 @@ class SubwordEncoder(Encoder):
         self.tokens, self.bytes = self.tokens + len(ids), self.bytes + len(text.encode())
         self.unknown += int(np.count_nonzero(ids == self.tokenizer.unknown))
         self._kept_bytes += int(self._lengths.take(ids).sum())
-        self._spelt.update(self._special.findall(text))
+        self._spelt.update(self._special.findall("".join(it.text for it in pieces if it.is_plain_text)))
         (self._first_blocks if is_first else self._last_blocks).append(block)
         last, most = self._last_blocks, self._settings.validation_limit
         while len(last) > 1 and self.tokens - last[1].tokens_before > most:
@@ -171,8 +202,14 @@ class SubwordEncoder(Encoder):
 
     def _spans(self, piece: _Piece, encoded: Iterator[array]) -> Iterator[tuple[_Piece, array]]:
         """The piece with its ids, after the start token if it opens a document."""
+        if piece.ids is not None:  # with no start token but the one that the template writes
+            self._is_conversation = True
+            self._last = piece.ids
+            yield piece, piece.ids
+            return
         if not piece.text:
             yield piece, self._ending(self._last or array("i"))
+            self._is_conversation = False
             self._last, self._follows_document = None, True
             return
         ids = next(encoded)[piece.context_tokens :]
@@ -190,7 +227,7 @@ class SubwordEncoder(Encoder):
     def _ending(self, last: array) -> array:
         """Nothing, if the document spells its own end."""
         end = self.tokenizer.end_of_text
-        is_ended = self._reads_specials and (
+        is_ended = (self._reads_specials or self._is_conversation) and (
             end in last[-1:] or (end in last[-2:-1] and not self.tokenizer.decode(last[-1:]).strip())
         )
         return array("i", () if end is None or is_ended else [end])
@@ -198,6 +235,8 @@ class SubwordEncoder(Encoder):
     def _bytes_within(self, piece: _Piece, tokens: int) -> int:
         if not tokens:
             return 0
+        if piece.ids is not None:
+            return int(self._lengths[piece.ids[:tokens]].sum())
         encoded = self.tokenizer.encode_with_ends(piece.context + piece.text, self._reads_specials)
         ids, ends = (it[piece.context_tokens :] for it in encoded)
         if self._lengths[ids].sum() == len(piece.text.encode()):  # these count parts of a character too

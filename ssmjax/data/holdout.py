@@ -6,6 +6,7 @@ from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
+from ssmjax.formats.conversations import Conversation
 from ssmjax.formats.sources import Source
 from ssmjax.formats.streams import Listener
 from ssmjax.formats.text import PIECE_CHARACTERS, cut_into_pieces
@@ -37,9 +38,8 @@ class _Reserved(NamedTuple):
     def divided(self, below: float, scale: float) -> tuple[str, str]:
         """The part to train on and the part to hold out, if only `scale` of the reserve is held out."""
         if self.rank is not None:
-            start = 0 if self.rank < below * scale else len(self.text)
-        else:
-            start = 0 if scale == 1 else _start_of_last(int(len(self.text) * scale), self.text)
+            return ("", self.text) if self.rank < below * scale else (self.text, "")
+        start = 0 if scale == 1 else _start_of_last(int(len(self.text) * scale), self.text)
         return self.text[:start], self.text[start:]
 
 
@@ -61,12 +61,16 @@ class Spread:
         """What is left of each source's documents to train on. Once that is read, `held_out` has the rest."""
         reserve: list[_Reserved] = []
         for document, own_rank in self._ranked(readings):
-            if own_rank is None or not self._cutoff:
+            if own_rank is None:
                 yield self._all_but_the_end(document, reserve)
-            elif own_rank < self._cutoff:
-                reserve.append(_Reserved("".join(document), own_rank))
+                continue
+            [record] = document
+            if own_rank < self._cutoff:
+                reserve.append(_Reserved(record, own_rank))
+            elif self._cutoff or isinstance(record, Conversation):
+                yield [record]
             else:
-                yield document
+                yield self._all_but_the_end([record], reserve)
         # Compressed files hold more than their sizes say, so some of the reserve may have to go back.
         scale = 1.0
         while True:
@@ -75,8 +79,8 @@ class Spread:
             if size <= self._settings.validation_limit:
                 break
             scale *= max(0.5, min(0.99, self._settings.validation_limit / size))
-        self.held_out = [list(cut_into_pieces([held])) for _, held in parts]
-        yield from (cut_into_pieces([returned]) for returned, _ in parts)
+        self.held_out = [_as_document(held) for _, held in parts]
+        yield from (_as_document(returned) for returned, _ in parts)
 
     def _ranked(self, readings: Iterable[tuple[Source, Iterator[Document]]]) -> Iterator[tuple[Document, float | None]]:
         """Each document, with its rank if it is a record: short, and one of several in a file or of many files."""
@@ -112,6 +116,10 @@ class Spread:
         start = _start_of_last(int(length * self.share), text)
         reserve.append(_Reserved(text[start:]))
         yield from cut_into_pieces([text[:start]])
+
+
+def _as_document(text: str) -> Document:
+    return [text] if isinstance(text, Conversation) else list(cut_into_pieces([text]))
 
 
 def _start_of_last(characters: int, text: str) -> int:

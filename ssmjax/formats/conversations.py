@@ -46,6 +46,13 @@ class TypedRow(dict[str, Any]):
     """A row of Parquet or Arrow. A column's objects all have the same keys there, so a null in one is an absent key."""
 
 
+class Conversation(str):
+    """A transcript that keeps its record for a chat template. It passes through a corpus as one uncut piece of text."""
+
+    record: dict[str, Any]
+    place: object  # in its file, for an error to name
+
+
 def conversation(record: dict[str, Any]) -> list[Message] | None:
     """Of a `messages`, ShareGPT, Alpaca or prompt-completion record. None for any other."""
     fields = _fields(record)

@@ -46,6 +46,10 @@ class Fields:
             return _SLOT.sub(lambda slot: texts[slot[1]], self._template) if any(texts.values()) else ""
         return "\n\n".join(filter(None, texts.values()))
 
+    def reads_conversation(self, record: dict[str, Any]) -> bool:
+        """Whether its `text` is the transcript of the whole record, because no field was chosen or found."""
+        return self._setting == DataSettings.field and find(record, self._setting, _ABSENT) is _ABSENT
+
     def _only(self, record: dict[str, Any], name: str, value: Any) -> str:
         if isinstance(value, str) and not (name in TURN_LISTS and isinstance(as_written(value), list)):
             return value

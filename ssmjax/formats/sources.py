@@ -13,7 +13,7 @@ from typing import Literal
 from ssmjax.errors import UserError, blaming
 from ssmjax.files import RUN_LOCK
 from ssmjax.formats import splits, text, token_files
-from ssmjax.formats.conversations import with_roles
+from ssmjax.formats.conversations import Conversation, with_roles
 from ssmjax.formats.fields import Fields
 from ssmjax.formats.records import Place, Record, read_records
 from ssmjax.formats.streams import COMPRESSED_SUFFIXES, Listener, read_blocks, reading
@@ -76,7 +76,9 @@ class Source:
             yield from text.cut_into_documents(lines, separator)
         else:
             for found in self._texts(settings, listener):
-                if separator and separator in found:
+                if isinstance(found, Conversation):
+                    yield [found]
+                elif separator and separator in found:
                     yield from text.cut_into_documents([found], separator)
                 else:  # much faster, for millions of records
                     yield text.cut_into_pieces([found])
@@ -88,6 +90,10 @@ class Source:
                 found = text.normalise(fields.text(record))
             except UserError as error:
                 raise UserError(f"{place}: {error}") from None
+            if settings.conversations == "template" and found and fields.reads_conversation(record):
+                found = Conversation(found)
+                found.record = record
+                found.place = place
             rows, empty, lines = rows + 1, empty + (not found), lines + (found.find("\n") == len(found) - 1)
             yield found
         if lines == rows and empty > rows / 10 and rows >= 20 and not settings.join_rows:

@@ -31,7 +31,7 @@ _FORMER_DEFAULTS: dict[int, dict[str, dict[str, Any]]] = {
         "model gpt": {**_STACK, "mixers": ["attention"]},
     },
     2: {
-        "data": {"strict": False, "split": "end", "separator": "", "keep_splits": True},
+        "data": {"strict": False, "split": "end", "separator": "", "keep_splits": True, "conversations": "transcript"},
         "objective chat": {"context_tokens": 1024},
     },
 }

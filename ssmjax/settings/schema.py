@@ -29,6 +29,8 @@ class DataSettings:
     field: str = "text"  # or several, with commas between them, or a template such as "{question} {answer}"
     # A conversation's own word for a role, and the role that it means.
     roles: dict[str, str] = dataclasses.field(default_factory=dict, hash=False)
+    # How running text has a conversation; auto: by the chat template if the tokenizer has one, else as a transcript.
+    conversations: Literal["auto", "template", "transcript"] = "auto"
     join_rows: bool = False  # a file's records are the lines of one document
     separator: str = "<|endoftext|>"  # a line that holds only this ends a document; empty: none does
     special_tokens: Literal["text", "tokens"] = "text"  # what the spelling of one in the data becomes
