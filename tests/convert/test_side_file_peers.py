@@ -11,8 +11,20 @@ import tokenizers
 
 import ssmjax
 from ssmjax.convert.hf.families import FAMILIES, read_model
+from ssmjax.convert.hf.tokenizer_files import WORDS
 from ssmjax.data.tokenizers.definitions import byte_symbols, over_bytes
-from tests.convert.support import SMALL_GPT, SMALL_LLAMA, SMALL_MAMBA, export, publish, sentence_pieces, write_files
+from tests.convert.support import (
+    SMALL_GPT,
+    SMALL_GRANITE,
+    SMALL_LLAMA,
+    SMALL_MAMBA,
+    SMALL_QWEN2,
+    SMALL_QWEN3_5,
+    export,
+    publish,
+    sentence_pieces,
+    write_files,
+)
 from tests.convert.test_family_peers import ATTENTION, GRANITE, GROUPED, MAMBA, QWEN3_5, SCALED, one_thread  # noqa: F401
 from tests.convert.test_peers import transformers_logits
 
@@ -48,6 +60,8 @@ CHANGES = {
     "time_step_limit": [[0.0, 0.02]],
     **dict.fromkeys(("sliding_window", "rope_theta", "hidden_size", "attn_logit_softcapping"), (3,)),
     "is_causal": [False],
+    "partial_rotary_factor": [0.5],
+    "position_embedding_type": ["nope", "alibi"],
 }
 
 
@@ -91,11 +105,16 @@ def other_values(key, value):
 @pytest.mark.parametrize("kind", FAMILIES)
 def test_each_key_of_a_config_gives_the_logits_of_transformers_or_is_refused(kind, tmp_path):
     import torch
-    from transformers import AutoModelForCausalLM
+    from transformers import AutoModelForCausalLM, LlamaConfig
 
     every_key = saved_model(kind, tmp_path).config.to_dict()
     saved = json.loads((tmp_path / "config.json").read_text())
     every_key = dict.fromkeys([*CHANGES, *FAMILIES[kind].harmless]) | every_key | saved
+    if kind.startswith(("qwen", "granite")):  # they read Llama's keys by Llama's table, which has its own turn
+        shared = LlamaConfig().to_dict().keys() - {"use_cache", "rms_norm_eps", "vocab_size", *FAMILIES[kind].required}
+        every_key = {
+            key: it for key, it in every_key.items() if key not in shared or key in ("rope_parameters", "head_dim")
+        }
     compared, refused = set(), set()
     loaded = {}  # most keys leave the model as it is, and the weights never change
     for key, value in every_key.items():
@@ -113,6 +132,7 @@ def test_each_key_of_a_config_gives_the_logits_of_transformers_or_is_refused(kin
                 continue
             theirs = AutoModelForCausalLM.from_pretrained(tmp_path, dtype=torch.float32)
             theirs.config.return_dict = True  # without which transformers cannot run some of these models
+            theirs.config.output_router_logits = False  # nor a Granite that has no experts
             assert_same_logits(loaded[family.model_type, model], theirs, f"{key}: {config.get(key, 'absent')}")
             compared.add(key)
     assert compared >= {"use_cache", "rms_norm_eps" if "rms_norm_eps" in saved else "layer_norm_epsilon"}
@@ -132,6 +152,7 @@ def test_each_key_of_a_config_gives_the_logits_of_transformers_or_is_refused(kin
         ("gpt2", {"target_modules": ["c_attn", "c_proj", "wte", "wpe"], "fan_in_fan_out": True, "bias": "all"}),
         ("gpt2", {"target_modules": ["c_proj"], "use_dora": True, "bias": "lora_only"}),
         ("mamba2", {"target_modules": ["in_proj", "embeddings"]}),
+        ("qwen3_5_text", {"target_modules": "all-linear"}),
     ],
 )
 @pytest.mark.filterwarnings("ignore::UserWarning")
@@ -173,6 +194,7 @@ LISTED = [{"name": "default", "template": TEMPLATE}, {"name": "tool_use", "templ
 def bases(tmp_path_factory):
     mistral = SMALL_LLAMA | {"mixer_options": {"window": 5}}
     models = {"gpt2": SMALL_GPT, "llama": SMALL_LLAMA, "mistral": mistral, "mamba2": SMALL_MAMBA}
+    models |= {"qwen2": SMALL_QWEN2, "qwen3_5": SMALL_QWEN3_5, "granite": SMALL_GRANITE}
     return {kind: publish(tmp_path_factory.mktemp(kind), it | {"vocabulary_size": 280}) for kind, it in models.items()}
 
 
@@ -201,6 +223,9 @@ def bases(tmp_path_factory):
         ("gpt2", {"add_prefix_space": True, "additional_special_tokens": ["<jar>"]}, BYTES),
         ("gpt2", {"add_bos_token": True, "eos_token": "</s>"}, MERGES | {"added_tokens.json": {"<jar>": 259}}),
         ("mamba2", {"add_bos_token": True, "pad_token": "<jar>"}, BYTES),
+        ("qwen2", {"tokenizer_class": "Qwen2Tokenizer", "eos_token": "</s>", "unk_token": None}, MERGES),
+        ("qwen3_5", {"tokenizer_class": "Qwen2Tokenizer", "extra_special_tokens": {"jar_token": "<jar>"}}, BYTES),
+        ("granite", {"tokenizer_class": "GPT2Tokenizer", "add_prefix_space": True, "eos_token": "</s>"}, BYTES),
     ],
 )
 def test_a_tokenizer_and_its_export_do_as_in_transformers(bases, kind, options, files, tmp_path):
@@ -218,3 +243,11 @@ def test_a_tokenizer_and_its_export_do_as_in_transformers(bases, kind, options, 
     for tools in (None, [{"name": "count"}]):
         chat = {"conversation": [{"role": "user", "content": "the"}], "tools": tools, "tokenize": False}
         assert again.apply_chat_template(**chat) == theirs.apply_chat_template(**chat)
+
+
+def test_qwens_classes_split_words_as_in_transformers():
+    from transformers.models.qwen2 import tokenization_qwen2
+    from transformers.models.qwen3_5 import tokenization_qwen3_5
+
+    theirs = [tokenization_qwen2.PRETOKENIZE_REGEX, tokenization_qwen3_5.PRETOKENIZE_REGEX]
+    assert [WORDS["Qwen2Tokenizer"], WORDS["Qwen3_5Tokenizer"]] == theirs

@@ -39,7 +39,7 @@ _QWENS_WORDS = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?%s+|\p{N}| ?[^\s%s\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
 # How a class splits text into words. Qwen3.5 counts combining marks as letters.
-_WORDS = {
+WORDS = {
     "Qwen2Tokenizer": _QWENS_WORDS % (r"\p{L}", r"\p{L}"),
     "Qwen3_5Tokenizer": _QWENS_WORDS % (r"[\p{L}\p{M}]", r"\p{L}\p{M}"),
 }
@@ -95,8 +95,8 @@ class TokenizerFiles:
             self._use_llamas_rules(inner)
         elif self.kind in ("GPT2Tokenizer", "GPTNeoXTokenizer"):
             inner = _with_prefix_space(inner, bool(self.options.get("add_prefix_space")))
-        elif self.kind in _WORDS and not (self.folder / DEFINITION_FILE).is_file():
-            _use_qwens_rules(inner, _WORDS[self.kind])
+        elif self.kind in WORDS and not (self.folder / DEFINITION_FILE).is_file():
+            _use_qwens_rules(inner, WORDS[self.kind])
         if beyond := self._add_tokens(inner, tokenizer, rows):
             reporter.warn(f"The model has no weights for the tokens {', '.join(beyond[:5])}, so they stay text.")
         if unknown := self.options.unread(_HARMLESS):
@@ -197,7 +197,7 @@ def splits_as(kind: str, tokenizer: Tokenizer) -> bool:
     if not isinstance(tokenizer, SubwordTokenizer):
         return False
     steps = (json.loads(tokenizer.definition)["pre_tokenizer"] or {}).get("pretokenizers") or [{}]
-    return steps[0].get("pattern") == {"Regex": _WORDS[kind]}
+    return steps[0].get("pattern") == {"Regex": WORDS[kind]}
 
 
 def _use_qwens_rules(inner: tokenizers.Tokenizer, words: str) -> None:
