@@ -45,7 +45,7 @@ def require(names: Collection[str], tensors: Tensors, file: Path) -> None:
 def checked_tensors(tensors: Tensors, shapes: Mapping[str, tuple[int, ...]], file: Path) -> Tensors:
     """The tensors as float32, provided that they are exactly those of `shapes`."""
     check_shapes(tensors, shapes, file)
-    return {name: as_float32(tensors[name], name, file) for name in shapes}
+    return {name: as_floats(tensors[name], name, file).astype(np.float32, copy=False) for name in shapes}
 
 
 def check_shapes(tensors: Tensors, shapes: Mapping[str, tuple[int, ...]], file: Path) -> None:
@@ -60,12 +60,13 @@ def check_shapes(tensors: Tensors, shapes: Mapping[str, tuple[int, ...]], file: 
             )
 
 
-def as_float32(tensor: np.ndarray, name: str, file: Path) -> np.ndarray:
+def as_floats(tensor: np.ndarray, name: str, file: Path) -> np.ndarray:
+    """As float32, unless it is in half precision."""
     label = f"{file}: the tensor {name}"
     if "float" not in tensor.dtype.name:
         raise UserError(f"{label} has the type {tensor.dtype}. Save it as F32, F16 or BF16, without quantizing.")
     with np.errstate(all="ignore"):  # An overflow gives an infinity, which is reported below.
-        values = tensor.astype(np.float32, copy=False)
+        values = tensor if tensor.itemsize == 2 else tensor.astype(np.float32, copy=False)
     if not np.isfinite(values).all():
         raise UserError(f"{label} holds NaN or infinity. Use a checkpoint from before the training diverged.")
     return values

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ssmjax import arrays
-from ssmjax.convert.checks import as_float32, check_shapes
+from ssmjax.convert.checks import as_floats, check_shapes
 from ssmjax.convert.hf.family import Family, Place
 from ssmjax.convert.naming import unwrap
 from ssmjax.formats.tensors import Tensors, read_tensors
@@ -142,13 +142,20 @@ def read_weights(family: Family, model: Stack, tensors: Tensors, file: Path) -> 
             del tensors[HEAD]
         else:  # a head that was saved with values of its own is the one that the model used
             model = dataclasses.replace(model, tied=False)  # type: ignore[call-arg]
-    table, plan = tensor_table(family, model), arrays.flatten(model.plan())
+    table = tensor_table(family, model)
     check_shapes(tensors, {name: tensor.shape for name, tensor in table.items()}, file)
-    weights: Tensors = {}
+    parts: dict[str, list[np.ndarray]] = {}
     for name, tensor in table.items():
-        parts = tensor.split(as_float32(tensors.pop(name), name, file))
-        for (weight, rows), part in zip(tensor.pieces, parts, strict=True):
-            if weight not in weights:
-                weights[weight] = np.empty(plan[weight].shape, np.float32)
-            _their_view(family, weight, weights[weight])[rows] = part + 1 if weight.endswith(family.less_one) else part
-    return model, arrays.unflatten(weights)
+        for piece, part in zip(tensor.pieces, tensor.split(as_floats(tensors.pop(name), name, file)), strict=True):
+            parts.setdefault(piece.weight, []).append(part)
+    return model, arrays.unflatten({name: _our_weight(family, name, parts.pop(name)) for name in list(parts)})
+
+
+def _our_weight(family: Family, name: str, parts: list[np.ndarray]) -> np.ndarray:
+    """A matrix keeps the type that it was saved in. In float32, it might take twice the memory."""
+    kind = parts[0].dtype if all(part.ndim == 2 and part.dtype == parts[0].dtype for part in parts) else np.float32
+    parts = [part.astype(kind, copy=False) for part in parts]
+    whole = np.concatenate(parts) if len(parts) > 1 else parts[0]
+    if name.endswith(".taps"):
+        return whole[:, 0].T[::-1]
+    return _their_view(family, name, whole + 1 if name.endswith(family.less_one) else whole)
