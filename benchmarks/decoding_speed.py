@@ -1,80 +1,138 @@
-"""Decoding at batch 1, against transformers and llama.cpp on the same cores. It needs torch and transformers.
+"""Decoding and reading a prompt at batch 1, against llama.cpp on the same cores.
 
 python benchmarks/decoding_speed.py [MODEL...] [--llama-bench PROGRAM]
 
-A time is that of a whole greedy call, with reading the prompt and without compiling. llama-bench reads no prompt.
+A model is a run, a name on the hub, or one of the hybrids below, which have random weights and the size of
+SmolLM2-135M. All contenders take turns, and a ratio is the median of the rounds' own ratios. Ours include making the
+state and choosing each token. Loading and compiling are left out.
 """
 
 import argparse
 import functools
 import json
 import os
+import statistics
 import subprocess
 import tempfile
+import time
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import measure
+import numpy as np
 
 import ssmjax
 
-PROMPT = "The history of the printing press begins in"
+SMOLLM2 = "HuggingFaceTB/SmolLM2-135M"
+SIZES = {"name": "modern", "width": 576, "heads": 9, "mlp_width": 1536, "context": 8192, "tied": True}
+HYBRIDS: dict[str, dict[str, Any]] = {
+    "granite": {
+        "depth": 22,
+        "mixers": [*["mamba2"] * 5, "attention", *["mamba2"] * 4],
+        "without_mlp": [],
+        "mixer_options": {"key_value_heads": 3, "rope_share": 0.0},
+    },
+    "qwen3.5": {
+        "depth": 20,
+        "mixers": [*["deltanet"] * 3, "attention"],
+        "mixer_options": {
+            "deltanet": {"value_heads": 8, "head_size": 128},
+            "attention": {"key_value_heads": 3, "query_key_norm": True, "output_gate": True, "rope_share": 0.25},
+        },
+    },
+}
+RIVALS = {"fp32": ["f32"], "bf16": ["bf16", "f16"]}  # the GGUF types whose weights have as many bits
+GGUF_TYPES = ("f32", "bf16", "f16", "q8_0")
 
 
-def import_once(name: str, folder: Path) -> Path:
-    run = folder / name.replace("/", "--")
-    return run if run.exists() else ssmjax.import_hf(name, out=run)
+class Speeds(NamedTuple):
+    """In tokens a second."""
+
+    decoding: float
+    prompt: float
 
 
-def llama_speed(program: str, run: Path, tokens: int, cores: int) -> float:
-    if not (file := run.with_name(f"{run.name}.gguf")).exists():
-        ssmjax.export(run, format="gguf", out=file)
-    line = [program, "-m", file, "-p", 0, "-n", tokens, "-t", cores, "-r", 3, "-ngl", 0, "-o", "json"]
-    return json.loads(subprocess.run(list(map(str, line)), capture_output=True, check=True).stdout)[0]["avg_ts"]
+def find_run(name: str, folder: Path) -> Path:
+    from ssmjax.models.parameters import draw
+    from ssmjax.models.registry import build_model
+    from ssmjax.settings.schema import Settings
+
+    if Path(name).is_dir():
+        return Path(name)
+    if (run := folder / name.replace("/", "--")).exists():
+        return run
+    if name not in HYBRIDS:
+        return ssmjax.import_hf(name, out=run)
+    tokenizer = ssmjax.load(find_run(SMOLLM2, folder)).tokenizer
+    settings = Settings(SIZES | HYBRIDS[name], ())
+    model = build_model(settings, tokenizer.vocabulary_size)
+    return ssmjax.TrainedModel(model, draw(model.plan(), 0), tokenizer, settings).save(run)
 
 
-def compare(name: str, run: Path, options: argparse.Namespace) -> None:
-    import torch
-    from transformers import AutoModelForCausalLM, AutoTokenizer
+def our_speeds(trained: Any, options: argparse.Namespace) -> Speeds:
+    from ssmjax.inference.sampling import Decoder, Row, Sampling
 
+    def seconds(prompt_tokens: int, new_tokens: int) -> float:
+        started = time.perf_counter()
+        row = Row(trained.tokenizer, np.arange(prompt_tokens), Sampling(temperature=0), np.random.default_rng(0))
+        decoder = Decoder(trained.model, trained.tokenizer, [1])
+        while (remaining := prompt_tokens + new_tokens - len(row.window)) > 0:
+            decoder.advance(trained.language_params, [row], remaining)
+        return time.perf_counter() - started
+
+    return Speeds(options.tokens / seconds(1, options.tokens), options.prompt / seconds(options.prompt, 1))
+
+
+def llama_speeds(file: Path, options: argparse.Namespace) -> Speeds:
     cores = len(os.sched_getaffinity(0))
-    torch.set_num_threads(cores)
-    model, tokenizer = (
-        AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32),
-        AutoTokenizer.from_pretrained(name),
-    )
+    line = [options.llama_bench, "-m", file, "-p", options.prompt, "-n", options.tokens, "-t", cores]
+    line += ["-r", 1, "-ngl", 0, "-o", "json"]
+    prompt, decoding = json.loads(subprocess.run(list(map(str, line)), capture_output=True, check=True).stdout)
+    return Speeds(decoding["avg_ts"], prompt["avg_ts"])
 
-    def theirs() -> str:
-        given = tokenizer(PROMPT, return_tensors="pt")
-        ids = model.generate(**given, max_new_tokens=options.tokens, do_sample=False)[0, given.input_ids.shape[1] :]
-        if len(ids) < options.tokens:
-            raise SystemExit(f"{name} ends its text after {len(ids)} tokens. Lower --tokens.")
-        return tokenizer.decode(ids)
 
-    contenders = {"transformers": theirs}
-    for precision in options.precisions:
-        sample = ssmjax.load(run, precision=precision).sample
-        contenders[f"ssmjax {precision}"] = functools.partial(sample, PROMPT, max_tokens=options.tokens, temperature=0)
-    texts: dict[str, str] = {}
-    noting = {label: lambda label=label, it=it: texts.update({label: it()}) for label, it in contenders.items()}
-    speeds = {label: options.tokens / it for label, it in measure.median_seconds(noting, options.rounds, 1).items()}
-    if options.llama_bench:
-        speeds["llama.cpp"] = llama_speed(options.llama_bench, run, options.tokens, cores)
-    for label, speed in speeds.items():
-        differs = ", with another text" if texts.get(label, texts["transformers"]) != texts["transformers"] else ""
-        print(f"{name}, {label}: {speed:.1f} tokens/s, {speed / speeds['transformers']:.2f}x{differs}", flush=True)
+def contenders(run: Path, folder: Path, options: argparse.Namespace) -> dict[str, Callable[[], Speeds]]:
+    """Each of our precisions, followed by its rivals."""
+    found: dict[str, Callable[[], Speeds]] = {}
+    ours = {rivals[0]: precision for precision, rivals in RIVALS.items()}
+    for dtype in GGUF_TYPES:
+        if dtype in ours:
+            trained = ssmjax.load(run, precision=ours[dtype])
+            our_speeds(trained, options)  # compiles
+            found[f"ssmjax {ours[dtype]}"] = functools.partial(our_speeds, trained, options)
+        if options.llama_bench:
+            if not (file := folder / f"{run.name}-{dtype}.gguf").exists():
+                ssmjax.export(run, format="gguf", out=file, dtype=dtype)
+            found[f"llama.cpp {dtype}"] = functools.partial(llama_speeds, file, options)
+    return found
+
+
+def race(name: str, folder: Path, options: argparse.Namespace) -> None:
+    racing = contenders(find_run(name, folder), folder, options)
+    rounds = [{label: speeds() for label, speeds in racing.items()} for _ in range(options.rounds)]
+    print(name)
+    for label in racing:
+        decoding, prompt = map(statistics.median, zip(*(it[label] for it in rounds), strict=True))
+        print(f"  {label}: decodes {decoding:.1f} tokens/s, reads {prompt:,.0f} tokens/s")
+    for precision, rivals in RIVALS.items() if options.llama_bench else ():
+        for dtype in rivals:
+            ratios = [it[f"ssmjax {precision}"].decoding / it[f"llama.cpp {dtype}"].decoding for it in rounds]
+            spread = f"{min(ratios):.2f} to {max(ratios):.2f}"
+            print(f"  {precision} decodes {statistics.median(ratios):.2f}x as fast as {dtype} ({spread})", flush=True)
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("models", nargs="*", default=["openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M"])
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("models", nargs="*", default=[SMOLLM2, *HYBRIDS])
     parser.add_argument("--llama-bench", help="the path of that program")
-    parser.add_argument("--precisions", nargs="+", default=["fp32", "bf16"])
-    parser.add_argument("--tokens", type=int, default=64)
-    parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--keep", type=Path, help="a folder that keeps the imported models for the next time")
+    parser.add_argument("--tokens", type=int, default=32, help="to decode")
+    parser.add_argument("--prompt", type=int, default=128, help="tokens to read")
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--keep", type=Path, help="a folder that keeps the models for the next time")
     options = parser.parse_args()
     ssmjax.tune_process()
     print(measure.machine())
     with tempfile.TemporaryDirectory() as scratch:
         for name in options.models:
-            compare(name, import_once(name, options.keep or Path(scratch)), options)
+            race(name, options.keep or Path(scratch), options)

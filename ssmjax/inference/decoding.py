@@ -17,10 +17,18 @@ from ssmjax.arrays import Params, State
 from ssmjax.hardware.machine import host_memory
 from ssmjax.models.caches import fresh_state, resized, room_for, state_bytes
 from ssmjax.models.contract import LanguageModel
+from ssmjax.ops.defaults import on_cpu
 
 # Prompts are padded to one of these lengths, which bounds both compilations and memory.
 PROMPT_LENGTHS = (16, 128, 512)
 MOST_ALTERNATIVES = 20
+
+# For a CPU. Each sum becomes one vectorised loop with what feeds it, where XLA would split it or call a library.
+ONE_TOKEN_OPTIONS = {
+    "xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_DOT",
+    "xla_disable_hlo_passes": "tree_reduction_rewriter",
+    "xla_cpu_prefer_vector_width": 512,
+}
 
 Model = TypeVar("Model", bound=LanguageModel)
 
@@ -156,16 +164,22 @@ def choose(
     if penalties is not None:
         factor = jnp.where(penalties.seen, penalties.repetition[:, None], 1)
         logits = jnp.where(logits < 0, logits * factor, logits / factor)
-    greedy = jnp.argmax(logits, axis=-1)
-    weights = jnp.exp((logits - logits.max(axis=-1, keepdims=True)) / jnp.maximum(temperature, 1e-6)[:, None])
+    highest = logits.max(axis=-1, keepdims=True)
+    weights = jnp.exp((logits - highest) / jnp.maximum(temperature, 1e-6)[:, None])
     if limits is not None:
         weights = jnp.where(_likeliest(weights, limits), weights, 0)
     if penalties is not None:
         weights = jnp.where(weights >= penalties.min_p[:, None] * weights.max(axis=-1, keepdims=True), weights, 0)
     running = jnp.cumsum(weights, axis=-1)
     # The second test keeps rounding in the running sum from ever choosing a token without weight.
-    chosen = jnp.argmax((running > uniform[:, None] * running[:, -1:]) & (weights > 0), axis=-1)
-    return jnp.where(temperature > 0, chosen, greedy)
+    passed = (running > uniform[:, None] * running[:, -1:]) & (weights > 0)
+    return _first(jnp.where(temperature[:, None] > 0, passed, logits == highest))
+
+
+def _first(marks: Bool[Array, "batch vocab"]) -> Int[Array, " batch"]:
+    """`argmax`, which a CPU would not vectorise."""
+    count = marks.shape[-1]
+    return jnp.where(marks, jnp.arange(count), count).min(axis=-1) % count
 
 
 def _likeliest(weights: Float[Array, "batch vocab"], limits: Filter) -> Bool[Array, "batch vocab"]:
@@ -186,11 +200,30 @@ def having_seen(penalties: Penalties | None, token: Int[Array, " batch"]) -> Pen
 
 def for_decoding(model: Model) -> Model:
     """Reading the weights takes a CPU's time, so each is used as it is held. A bf16 model would cast them first."""
-    return dataclasses.replace(model, precision="fp32") if jax.default_backend() == "cpu" else model
+    return dataclasses.replace(model, precision="fp32") if on_cpu() else model
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1, 10), donate_argnums=4)
-def draw_tokens(
+def draw_tokens(*arguments: Any) -> tuple[Int[Array, "time batch"], Scores | None, State]:
+    """`_draw_tokens`, compiled for this backend. It uses up the state."""
+    return drawing_program(on_cpu())(*arguments)
+
+
+@functools.cache
+def drawing_program(for_cpu: bool) -> Any:
+    options = ONE_TOKEN_OPTIONS if for_cpu and _compiler_takes(ONE_TOKEN_OPTIONS) else None
+    return jax.jit(_draw_tokens, static_argnums=(0, 1, 10), donate_argnums=4, compiler_options=options)
+
+
+def _compiler_takes(options: dict[str, Any]) -> bool:
+    """Options change between XLA's versions. Decoding is right without them, only slower."""
+    try:
+        jax.jit(jnp.negative).lower(0.0).compile(options)
+    except jax.errors.JaxRuntimeError:
+        return False
+    return True
+
+
+def _draw_tokens(
     model: LanguageModel,
     known_tokens: int,
     params: Params,

@@ -235,7 +235,7 @@ class Stack(LanguageModel):
 
     @jax.named_scope("logits")
     def logits(self, params: Params, features: Float[Array, "*rows width"]) -> Float[Array, "*rows vocab"]:
-        if "weight" in params["head"]:  # its own, or a copy of a tied table that is held for decoding
+        if "weight" in params["head"]:  # its own, or a tied table as it is held for decoding
             return dense(params["head"], features, self.precision, rounded=False)
         table = params["embedding"]["tokens"]
         if features.size > self.width or isinstance(table, Stored):

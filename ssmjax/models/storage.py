@@ -4,6 +4,7 @@ What each `Parameter` declares decides its form. `ops/products.py` computes with
 """
 
 import dataclasses
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -15,7 +16,8 @@ from ssmjax.hardware.devices import has_native_bf16
 from ssmjax.models.adapters import attached
 from ssmjax.models.contract import LanguageModel
 from ssmjax.models.parameters import Parameter
-from ssmjax.ops.products import plain
+from ssmjax.ops.defaults import on_cpu
+from ssmjax.ops.products import ByOutput, plain
 
 _FEWEST_WEIGHTS = 2**24  # a smaller model stays in a processor's cache, and gains nothing from bf16
 
@@ -51,16 +53,23 @@ def for_model(model: LanguageModel, params: Params) -> Params:
 
 
 def cast_for_decoding(model: LanguageModel, params: Params) -> Params:
-    """On the device. Reading weights is most of a token's time, so those that every product would round are in bf16."""
+    """On the device. Reading weights is most of a token's time, so a bf16 model's large matrices are in bf16."""
     if not (model.takes_stored_weights and model.precision == "bf16" and has_native_bf16()):
         return jax.device_put(params)
-    weights, matrices = arrays.flatten(params), large_matrices(model)
-    # Looking a token up rounds nothing, and a Flax module does its own arithmetic.
-    multiplied = {name: weights[name] for name, it in matrices.items() if it.token_axis != 0 and not it.inner_name}
-    if not any(it.token_axis == 1 for it in matrices.values()):  # a tied head gets a copy, turned as it is read
-        (table,) = (name for name, it in matrices.items() if it.token_axis == 0)
-        multiplied["head.weight"] = weights[table].T
-    if sum(it.size for it in multiplied.values()) < _FEWEST_WEIGHTS:
+    weights = arrays.flatten(params)
+    # A Flax module does its own arithmetic.
+    matrices = {name: it for name, it in large_matrices(model).items() if not it.inner_name}
+    if sum(weights[name].size for name in matrices) < _FEWEST_WEIGHTS:
         return jax.device_put(params)
-    rounded = {name: np.asarray(it, jnp.bfloat16, order="C") for name, it in multiplied.items()}
+    rounded = {name: _rounded(weights[name], it.token_axis == 0) for name, it in matrices.items()}
+    tables = [name for name, it in matrices.items() if it.token_axis == 0]
+    if not any(it.token_axis == 1 for it in matrices.values()):  # a tied head reads the table as it lies
+        rounded["head.weight"] = ByOutput(rounded[tables[0]])
+    if on_cpu():  # to look one token up in bf16, it would convert the whole table
+        rounded |= {name: weights[name] for name in tables}
     return jax.device_put(arrays.merge(params, arrays.unflatten(rounded)))
+
+
+def _rounded(matrix: np.ndarray, is_table: bool) -> Any:
+    rounded = jax.device_put(np.asarray(matrix, jnp.bfloat16))
+    return ByOutput(rounded.T) if on_cpu() and not is_table else rounded

@@ -21,6 +21,8 @@ Queries = Float[Array, "batch heads time size"]
 Keys = Float[Array, "batch fewer_heads keys size"]  # or values. Each head serves a group of neighbouring query heads
 
 _CPU_BLOCK, _DEVICE_BLOCK = 128, 512
+_FEW_QUERIES = 8  # for a head of keys. A CPU serves so few by plain sums, which read a cache where it lies
+_KEYS_FOR_FEW = 64  # in a block
 _FEWEST_KEYS = 16  # in a block
 _STRETCHES = 4  # of a causal input. Each reads only the keys up to its own end, and is compiled apart
 _LONGEST_ROW = 16  # in blocks. Beyond it, the scores of one block of queries for every key take too much memory
@@ -188,9 +190,30 @@ def attend_in_blocks(
         Span(*(jnp.tile(it, group) for it in (_cut(first, 1, block), _cut(last, 1, block, -1))))
         for first, last in spans
     ]
-    key_block = min(block, key.shape[2], max(longest or block, _FEWEST_KEYS))
+    most_keys = _KEYS_FOR_FEW if _are_few(grouped, precision) else block
+    key_block = min(block, most_keys, key.shape[2], max(longest or block, _FEWEST_KEYS))
     results = _blocked(precision, key_block, grouped, key, value, spans)
     return Found(*(_join(it.reshape(*queries.shape[:-1], -1), time) for it in results))
+
+
+def _are_few(queries: Array, precision: str) -> bool:
+    return on_cpu() and precision == "fp32" and queries.shape[-2] <= _FEW_QUERIES
+
+
+def _scores(query: Queries, keys: Keys, precision: str) -> Array:
+    if _are_few(query, precision):
+        return (query[:, :, :, None] * keys[:, :, None]).sum(axis=-1)
+    return contract("bhqd,bhkd->bhqk", query, keys, precision)
+
+
+def _mixed(shares: Array, values: Keys, precision: str) -> Queries:
+    if not _are_few(shares, precision):
+        return contract("bhqk,bhkd->bhqd", shares, values, precision)
+    terms = shares[..., None] * values[:, :, None]
+    if terms.shape[3] % 8 == 0:  # the compiler vectorises a sum over rows only if it is short enough to unroll
+        terms = terms.reshape(*terms.shape[:3], -1, 8, terms.shape[4])
+        terms = jax.lax.optimization_barrier(terms.sum(axis=4))  # or XLA joins the two sums again
+    return terms.sum(axis=3)
 
 
 def _cut(x: Array, axis: int, block: int, fill: int = 0) -> Array:
@@ -216,7 +239,7 @@ def _visit(
         places = start + jnp.arange(block)
         keys, values = (jax.lax.dynamic_slice_in_dim(it, start, block, 2).astype(jnp.float32) for it in (key, value))
         seen = (span.holds(places) & (places >= wanted))[:, None]
-        scores = jnp.where(seen, contract("bhqd,bhkd->bhqk", query, keys, precision), -jnp.inf)
+        scores = jnp.where(seen, _scores(query, keys, precision), -jnp.inf)
         return step(carry, start, scores, keys, values)
 
     for span in spans:
@@ -238,7 +261,7 @@ def _forward(
         before, total, found = carry
         top = jnp.maximum(before, scores.max(axis=-1, keepdims=True))
         shares, shrink = jnp.exp(scores - top), jnp.exp(before - top)
-        found = shrink * found + contract("bhqk,bhkd->bhqd", shares, values, precision)
+        found = shrink * found + _mixed(shares, values, precision)
         return top, shrink * total + shares.sum(axis=-1, keepdims=True), found
 
     def answer(given: tuple[Array, Sequence[Span]]) -> tuple[Array, Array]:

@@ -10,6 +10,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
+from ssmjax.ops.defaults import on_cpu
+
 ROUNDING_BACKENDS = ("gpu", "tpu")
 Precision = Literal["fp32", "bf16"]
 
@@ -61,6 +63,37 @@ class LowRank(Stored):
         return LowRank(self.weight.T, self.right.T, self.left.T)
 
 
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class ByOutput(Stored):
+    """A bf16 matrix that decoding holds as `[outer, inner]`, so that each output's weights lie together."""
+
+    turned: Array
+
+    def multiply(self, x: Array, precision: Precision, rounded: bool) -> Array:
+        if not on_cpu():
+            return product(x, self.turned.T, precision, rounded)
+        rows = x.reshape(-1, x.shape[-1])
+        if len(rows) == 1 and precision == "fp32":
+            # XLA has no fast bf16 product for one row. With `ONE_TOKEN_OPTIONS`, this sum runs at the memory's speed.
+            rows, turned = jax.lax.optimization_barrier((rows, self.turned))  # or the cast leaves the loop, as a copy
+            result = (turned.astype(jnp.float32) * computed_once(rows)).sum(axis=1)
+        else:
+            columns = transposed(rows.astype(jnp.bfloat16))
+            result = transposed(jnp.dot(self.turned, columns, preferred_element_type=jnp.float32))
+        return result.reshape(*x.shape[:-1], -1)
+
+    def rows(self, indices: Array) -> Array:
+        return table_rows(self.turned.T, indices)
+
+    def plain(self) -> Array:
+        return plain(self.turned.T)
+
+    @property
+    def T(self) -> "ByOutput":
+        return ByOutput(self.turned.T)
+
+
 def plain(weights: Any) -> Any:
     """A weight, or dictionaries of them, as float32 arrays: for code that does its own arithmetic."""
     if isinstance(weights, Mapping):
@@ -109,6 +142,14 @@ def _held_product(rows: Array, weight: Array) -> Array:
     factors, groups = rows.reshape(-1, 8, 1).astype(jnp.float32), weight.reshape(-1, 8, weight.shape[1])
     sums = jax.lax.optimization_barrier(sum(factors[:, n] * groups[:, n] for n in range(8)))
     return jnp.ones((1, len(factors))) @ sums
+
+
+def computed_once(x: Array) -> Array:
+    """`x`, for a loop that reads each of its values many times.
+
+    XLA's CPU compiler would move the steps that give `x` into that loop, even past a barrier. It leaves a division out.
+    """
+    return x / jax.lax.optimization_barrier(jnp.ones_like(x))
 
 
 def stored(x: Array) -> Array:

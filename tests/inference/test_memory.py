@@ -13,6 +13,8 @@ from ssmjax.models import storage
 from ssmjax.models.caches import fresh_state
 from ssmjax.models.modern import Modern
 from ssmjax.models.ssm import SSM
+from ssmjax.ops.defaults import on_cpu
+from ssmjax.ops.products import plain
 from ssmjax.serving.engine import Busy
 from ssmjax.settings import plugins
 from tests.inference.test_engine import Simulation
@@ -23,6 +25,10 @@ def leave_room(monkeypatch, model, states):
     weights = sum(it.nbytes for it in jax.tree.leaves(random_params(model)))
     state = sum(it.nbytes for it in jax.tree.leaves(model.initial_state(1)))
     monkeypatch.setattr(decoding, "host_memory", lambda: 2 * (weights + states * state))
+
+
+def compiled(model, arguments):
+    return decoding.drawing_program(on_cpu()).lower(model, model.vocabulary_size, *arguments).compile()
 
 
 @pytest.fixture
@@ -36,17 +42,31 @@ def test_drawing_tokens_copies_neither_the_cache_nor_the_weights(precision):
     model = Modern(vocabulary_size=4096, depth=1, width=128, heads=2, context=4096, precision=precision)
     params, one = random_params(model), np.ones(1, np.float32)
     arguments = params, one.astype(np.int32), fresh_state(model, 1, 4096), one[None], 1, one, None, None
-    scratch = decoding.draw_tokens.lower(model, 4096, *arguments).compile().memory_analysis().temp_size_in_bytes
+    scratch = compiled(model, arguments).memory_analysis().temp_size_in_bytes
     assert scratch < params["embedding"]["tokens"].nbytes / 4  # the keys are as large as this table, and so are values
 
 
 @pytest.mark.numerical
-def test_weights_that_are_held_in_bf16_are_used_where_they_lie(always_rounding):
-    model = Modern(vocabulary_size=4096, depth=1, width=128, heads=2, context=16, precision="bf16")
+@pytest.mark.parametrize("tied", [False, True])
+def test_weights_that_are_held_in_bf16_are_used_where_they_lie(always_rounding, tied):
+    model = Modern(vocabulary_size=4096, depth=1, width=128, heads=2, context=16, precision="bf16", tied=tied)
     held, one = storage.cast_for_decoding(model, random_params(model)), np.ones(1, np.float32)
     arguments = held, one.astype(np.int32), model.initial_state(1), one[None], 1, one, None, None
-    scratch = decoding.draw_tokens.lower(model, 4096, *arguments).compile().memory_analysis().temp_size_in_bytes
-    assert scratch < held["head"]["weight"].nbytes / 2
+    scratch = compiled(model, arguments).memory_analysis().temp_size_in_bytes
+    assert scratch < held["head"]["weight"].turned.nbytes / 2
+
+
+def test_a_card_holds_a_tied_table_once(always_rounding, monkeypatch):
+    monkeypatch.setattr(storage, "on_cpu", lambda: False)
+    model = Modern(vocabulary_size=4096, depth=1, width=128, heads=2, context=16, precision="bf16", tied=True)
+    held = storage.cast_for_decoding(model, random_params(model))
+    buffers = {it.unsafe_buffer_pointer(): it.nbytes for it in jax.tree.leaves(held)}
+    assert sum(buffers.values()) < 2.01 * arrays.count(model.plan())
+
+
+def test_this_xla_takes_the_options_that_make_a_cpu_quick_and_another_would_do_without():
+    assert decoding._compiler_takes(decoding.ONE_TOKEN_OPTIONS)
+    assert not decoding._compiler_takes({"xla_cpu_option_of_another_version": True})
 
 
 @pytest.mark.numerical
@@ -56,11 +76,12 @@ def test_weights_that_are_held_in_bf16_give_the_logits_of_their_values(always_ro
     mixers = ("mamba2", "attention", DELTA)
     model = Modern(vocabulary_size=99, depth=3, width=64, heads=2, context=16, mixers=mixers, precision="bf16")
     held = storage.cast_for_decoding(model, random_params(model))
-    rounded = {name for name, it in arrays.flatten(held).items() if it.dtype == jax.numpy.bfloat16}
+    rounded = {name for name, it in arrays.flatten(held).items() if jax.tree.leaves(it)[0].dtype.itemsize == 2}
     assert {"head.weight", "block_0.output", "block_1.qkv", "block_2.up"} <= rounded
     assert not any("mixer." in name or "embedding" in name or "norm" in name for name in rounded)
     call, tokens = jax.jit(lambda *it: decoding.for_decoding(model)(*it)[0]), np.array([[3], [7]])
-    expected = call(jax.tree.map(lambda it: it.astype(np.float32), held), tokens)
+    expected = call(plain(held), tokens)
+    np.testing.assert_allclose(expected, call(random_params(model), tokens), atol=0.1)
     np.testing.assert_allclose(call(held, tokens[:1]), expected[:1], atol=1e-4)
     np.testing.assert_allclose(call(held, tokens), expected, atol=0.05)  # a batch rounds its activations too
 

@@ -138,3 +138,14 @@ def test_the_kernel_visits_only_the_blocks_that_a_window_reaches():
     to_query, to_key, to_value = pull(x)
     for ours, expected in [(found, 1), (to_query, 0), (to_key, 0), (to_value, 1)]:
         np.testing.assert_allclose(ours[0, 0, 128:192], expected, atol=1e-5)
+
+
+@pytest.mark.parametrize("held", [np.float32, np.float16])
+def test_one_token_reads_a_long_cache_in_either_type(held):
+    chance, last = np.random.default_rng(0), np.array([[0], [64], [299]])
+    query = chance.normal(size=(3, 6, 1, 8)).astype(np.float32)
+    key, value = chance.normal(size=(2, 3, 2, 300, 8)).astype(held)
+    found = jax.jit(attend)(query, key, value, [Span(0 * last, last)])
+    key, value = (it.astype(np.float64).repeat(3, axis=1) for it in (key, value))
+    shares = np.exp(query @ key.swapaxes(2, 3) / 8**0.5) * (np.arange(300) <= last)[:, None, None]
+    np.testing.assert_allclose(found, shares @ value / shares.sum(axis=-1, keepdims=True), atol=1e-5)

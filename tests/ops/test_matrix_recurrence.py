@@ -91,6 +91,11 @@ def assert_matches(form, arguments, tolerance=5e-5, precision="fp32", **marks):
             np.testing.assert_allclose(ours[name], expected, 0, tolerance * np.abs(expected).max(), err_msg=name)
 
 
+@pytest.mark.parametrize("member", ["mamba2", "gated linear attention", "kda"])
+def test_one_token_as_a_cpu_decodes_it(member):
+    assert_matches("chunked", example(time=1, **FAMILY[member]))
+
+
 @pytest.mark.thorough
 @FORMS
 @pytest.mark.parametrize("member", FAMILY)

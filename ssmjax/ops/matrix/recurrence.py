@@ -8,9 +8,10 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from ssmjax.errors import UserError, unknown
-from ssmjax.ops.defaults import Form, defaults
+from ssmjax.ops.defaults import Form, defaults, on_cpu
 from ssmjax.ops.matrix.chunked import chunked
 from ssmjax.ops.matrix.definition import Inputs, Matrices, step
+from ssmjax.ops.matrix.one_token import step_on_cpu
 from ssmjax.ops.obstacles import obstacle
 from ssmjax.ops.segments import Segments
 
@@ -75,7 +76,7 @@ def matrix_recurrence(
     with jax.named_scope("scan"):
         if form == "step" or time <= 1:
             with_float32 = jax.tree.map(lambda it: it.astype(jnp.float32), inputs)
-            state, outputs = marks.scan(step, state, with_float32)
+            state, outputs = marks.scan(step_on_cpu if form != "step" and on_cpu() else step, state, with_float32)
         elif form == "kernel" and marks.forks is None:
             state, outputs = _kernel()(state, *_without_padding(inputs, marks), precision)
         else:
