@@ -23,8 +23,8 @@ from ssmjax.ops.defaults import on_cpu
 PROMPT_LENGTHS = (16, 128, 512)
 MOST_ALTERNATIVES = 20
 
-# For a CPU. Each sum becomes one vectorised loop with what feeds it, where XLA would split it or call a library.
-ONE_TOKEN_OPTIONS = {
+# For one row on a CPU. Each sum becomes one vectorised loop with what feeds it, where XLA would split it or call a library.
+ONE_ROW_OPTIONS = {
     "xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_DOT",
     "xla_disable_hlo_passes": "tree_reduction_rewriter",
     "xla_cpu_prefer_vector_width": 512,
@@ -203,14 +203,16 @@ def for_decoding(model: Model) -> Model:
     return dataclasses.replace(model, precision="fp32") if on_cpu() else model
 
 
-def draw_tokens(*arguments: Any) -> tuple[Int[Array, "time batch"], Scores | None, State]:
-    """`_draw_tokens`, compiled for this backend. It uses up the state."""
-    return drawing_program(on_cpu())(*arguments)
+def draw_tokens(
+    model: LanguageModel, known_tokens: int, params: Params, token: Int[Array, " batch"], *rest: Any
+) -> tuple[Int[Array, "time batch"], Scores | None, State]:
+    """`_draw_tokens`, compiled for this backend and batch. It uses up the state."""
+    return drawing_program(on_cpu(), len(token) == 1)(model, known_tokens, params, token, *rest)
 
 
 @functools.cache
-def drawing_program(for_cpu: bool) -> Any:
-    options = ONE_TOKEN_OPTIONS if for_cpu and _compiler_takes(ONE_TOKEN_OPTIONS) else None
+def drawing_program(for_cpu: bool, one_row: bool = False) -> Any:
+    options = ONE_ROW_OPTIONS if for_cpu and one_row and _compiler_takes(ONE_ROW_OPTIONS) else None
     return jax.jit(_draw_tokens, static_argnums=(0, 1, 10), donate_argnums=4, compiler_options=options)
 
 

@@ -75,7 +75,7 @@ class ByOutput(Stored):
             return product(x, self.turned.T, precision, rounded)
         rows = x.reshape(-1, x.shape[-1])
         if len(rows) == 1 and precision == "fp32":
-            # XLA has no fast bf16 product for one row. With `ONE_TOKEN_OPTIONS`, this sum runs at the memory's speed.
+            # XLA has no fast bf16 product for one row. With `ONE_ROW_OPTIONS`, this sum runs at the memory's speed.
             rows, turned = jax.lax.optimization_barrier((rows, self.turned))  # or the cast leaves the loop, as a copy
             result = (turned.astype(jnp.float32) * computed_once(rows)).sum(axis=1)
         else:

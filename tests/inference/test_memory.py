@@ -28,7 +28,8 @@ def leave_room(monkeypatch, model, states):
 
 
 def compiled(model, arguments):
-    return decoding.drawing_program(on_cpu()).lower(model, model.vocabulary_size, *arguments).compile()
+    program = decoding.drawing_program(on_cpu(), len(arguments[1]) == 1)
+    return program.lower(model, model.vocabulary_size, *arguments).compile()
 
 
 @pytest.fixture
@@ -47,11 +48,11 @@ def test_drawing_tokens_copies_neither_the_cache_nor_the_weights(precision):
 
 
 @pytest.mark.numerical
-@pytest.mark.parametrize("tied", [False, True])
-def test_weights_that_are_held_in_bf16_are_used_where_they_lie(always_rounding, tied):
+@pytest.mark.parametrize(("tied", "rows"), [(False, 1), (True, 1), (True, 2)])
+def test_weights_that_are_held_in_bf16_are_used_where_they_lie(always_rounding, tied, rows):
     model = Modern(vocabulary_size=4096, depth=1, width=128, heads=2, context=16, precision="bf16", tied=tied)
-    held, one = storage.cast_for_decoding(model, random_params(model)), np.ones(1, np.float32)
-    arguments = held, one.astype(np.int32), model.initial_state(1), one[None], 1, one, None, None
+    held, one = storage.cast_for_decoding(model, random_params(model)), np.ones(rows, np.float32)
+    arguments = held, one.astype(np.int32), model.initial_state(rows), one[None], 1, one, None, None
     scratch = compiled(model, arguments).memory_analysis().temp_size_in_bytes
     assert scratch < held["head"]["weight"].turned.nbytes / 2
 
@@ -65,7 +66,7 @@ def test_a_card_holds_a_tied_table_once(always_rounding, monkeypatch):
 
 
 def test_this_xla_takes_the_options_that_make_a_cpu_quick_and_another_would_do_without():
-    assert decoding._compiler_takes(decoding.ONE_TOKEN_OPTIONS)
+    assert decoding._compiler_takes(decoding.ONE_ROW_OPTIONS)
     assert not decoding._compiler_takes({"xla_cpu_option_of_another_version": True})
 
 

@@ -117,12 +117,12 @@ def test_greedy_text_follows_the_logits_alone_or_in_a_batch(subject):
 @pytest.mark.slow
 def test_twenty_prompt_lengths_compile_a_bounded_number_of_programs(subject):
     model, params, _ = subject
-    before = decoding._prefill._cache_size(), decoding.drawing_program(on_cpu())._cache_size()
+    before = decoding._prefill._cache_size(), decoding.drawing_program(on_cpu(), True)._cache_size()
     for length in range(0, 120, 6):
         complete(model, params, BYTES, ["x" * length], Sampling(max_tokens=1 + length, temperature=length / 100))
     assert decoding._prefill._cache_size() - before[0] <= 2
     # From a fresh state, and from one on the device.
-    assert decoding.drawing_program(on_cpu())._cache_size() - before[1] <= 2
+    assert decoding.drawing_program(on_cpu(), True)._cache_size() - before[1] <= 2
 
 
 @pytest.mark.slow

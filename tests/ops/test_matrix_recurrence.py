@@ -93,7 +93,7 @@ def assert_matches(form, arguments, tolerance=5e-5, precision="fp32", **marks):
 
 @pytest.mark.parametrize("member", ["mamba2", "gated linear attention", "kda"])
 def test_one_token_as_a_cpu_decodes_it(member):
-    assert_matches("chunked", example(time=1, **FAMILY[member]))
+    assert_matches("chunked", example(batch=1, time=1, **FAMILY[member]))
 
 
 @pytest.mark.thorough

@@ -3,13 +3,14 @@
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from ssmjax.ops.matrix.definition import Inputs, Matrices
+from ssmjax.ops.matrix.definition import Inputs, Matrices, step
 from ssmjax.ops.products import computed_once
 
 
 def step_on_cpu(state: Matrices, now: Inputs) -> tuple[Matrices, Float[Array, "batch heads value"]]:
     if now.erase is None and now.log_decay.shape[-1] == 1:
-        return _step_by_groups(state, now)
+        # For a batch, the product would make XLA copy the state into another layout and back.
+        return _step_by_groups(state, now) if len(state) == 1 else step(state, now)
     query, key = (it.repeat(state.shape[1] // it.shape[1], axis=1) for it in (now.query, now.key))
     decay = jnp.exp(now.log_decay)
     written = now.value if now.erase is None else now.value - _read(state, now.erase * decay)
