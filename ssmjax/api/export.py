@@ -7,10 +7,12 @@ import stat
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 from ssmjax.api.load import Source, load
 from ssmjax.convert import exported, gguf, hf, nx
 from ssmjax.convert.folders import source_files
+from ssmjax.convert.hf import peft_export
 from ssmjax.convert.privacy import restrict
 from ssmjax.errors import UserError, unknown
 from ssmjax.files import is_empty, local_path
@@ -19,7 +21,13 @@ from ssmjax.reporting import Reporter
 
 # Each takes a model, an empty folder (for gguf, a file's path) and a reporter.
 _Writer = Callable[[TrainedModel, Path, Reporter], None]
-_WRITERS: dict[str, _Writer] = {"safetensors": exported.write, "hf": hf.write, "gguf": gguf.write, "nx": nx.write}
+_WRITERS: dict[str, _Writer] = {
+    "safetensors": exported.write,
+    "hf": hf.write,
+    "peft": peft_export.write,
+    "gguf": gguf.write,
+    "nx": nx.write,
+}
 
 
 def export(
@@ -29,14 +37,16 @@ def export(
     out: str | Path,
     checkpoint: str = "latest",
     dtype: str = "f32",
+    base: str | Path | None = None,
     reporter: Reporter | None = None,
 ) -> list[Path]:
     """Write the weights of a run or a loaded model into the new or empty folder `out`. Returns the files.
 
     For the format "gguf", `out` is a new file, and `dtype` is the type of its matrices: "f32", "f16", "bf16"
-    or "q8_0".
+    or "q8_0". The format "peft" holds a run's adapters and the weights that they adapt. To leave those weights out,
+    give `base`: their folder of transformers, or their name on the hub.
     """
-    write = _writer(format, dtype)
+    write = _writer(format, dtype, base)
     path, reporter, one_file = local_path(out), reporter or Reporter(), format == "gguf"
     if one_file and os.path.lexists(path):
         raise UserError(f"{out} exists, so it is left alone. Give --out the name of a new file, such as model.gguf.")
@@ -63,12 +73,13 @@ def export(
         return [Path(shutil.move(file, path)) for file in sorted(written.iterdir())]
 
 
-def _writer(format: str, dtype: str) -> _Writer:
+def _writer(format: str, dtype: str, base: str | Path | None) -> _Writer:
     if format not in _WRITERS:
         raise unknown("format", format, _WRITERS)
     dtype = gguf.checked_dtype(dtype)
-    if format == "gguf":
-        return functools.partial(gguf.write, dtype=dtype)
-    if dtype != "f32":
+    if dtype != "f32" and format != "gguf":
         raise UserError(f"The {format} format is always written in f32. Leave --dtype out, or use --format gguf.")
-    return _WRITERS[format]
+    if base is not None and format != "peft":
+        raise UserError(f"The {format} format holds a whole model. Leave --base out, or use --format peft.")
+    options: dict[str, Any] = {"gguf": {"dtype": dtype}, "peft": {"base": base}}
+    return functools.partial(_WRITERS[format], **options.get(format, {}))

@@ -81,11 +81,14 @@ def _print_import(run: Path, description: dict[str, Any] | None = None) -> None:
 @commands.command()
 def export(
     run: options.Run,
-    format: Annotated[str, Option(metavar="safetensors|hf|gguf|nx", help="The kind of files to write.")],
+    format: Annotated[str, Option(metavar="safetensors|hf|peft|gguf|nx", help="The kind of files to write.")],
     out: Annotated[str, Option(metavar="PATH", help="A new or empty folder. For gguf, a new file.")],
     checkpoint: options.Checkpoint = "latest",
     dtype: Annotated[str, Option(metavar="f32|f16|bf16|q8_0", help="For gguf: the type of its matrices.")] = "f32",
+    base: Annotated[
+        str | None, Option(metavar="SOURCE", help="For peft: the folder or hub name of the model that was adapted.")
+    ] = None,
 ) -> None:
     """Write a run's weights for another program."""
-    files = reported(ssmjax.export, run, format=format, out=out, checkpoint=checkpoint, dtype=dtype)
+    files = reported(ssmjax.export, run, format=format, out=out, checkpoint=checkpoint, dtype=dtype, base=base)
     print(*files, sep="\n")

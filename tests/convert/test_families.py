@@ -24,7 +24,6 @@ from ssmjax.settings.schema import DataSettings
 from tests.convert.support import (
     LLAMA_3,
     MAMBA_OPTIONS,
-    SMALL_GPT,
     SMALL_GRANITE,
     SMALL_LLAMA,
     SMALL_MAMBA,
@@ -189,21 +188,11 @@ def test_a_damaged_start_token_is_refused(published):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    ("model", "formats", "reason"),
-    [
-        ({"name": "ssm", "depth": 1, "width": 16, "ngram_rows": 8}, "hf gguf", "SSM"),
-        (SMALL_GPT | {"activation": "relu"}, "gguf", "relu"),
-        (MODELS["mistral"], "gguf", "sliding window"),
-        (SMALL_MAMBA | {"mixer_options": MAMBA_OPTIONS | {"inner_expansion": 3}}, "gguf", "inner_expansion"),
-        (SMALL_MAMBA | {"mixer_options": MAMBA_OPTIONS | {"state_size": 33}}, "gguf", "state_size"),
-    ],
-)
-def test_a_model_that_does_not_fit_is_told_which_recipe_does(cli, model, formats, reason):
-    run = make_run(Path("alone/run"), model)
-    for format in formats.split():
+def test_a_model_that_does_not_fit_is_told_which_recipe_does(cli):
+    run = make_run(Path("alone/run"), {"name": "ssm", "depth": 1, "width": 16, "ngram_rows": 8})
+    for format in ("hf", "gguf"):
         said = cli("export", run, "--format", format, "--out", "alone/out", status=2).err
-        assert reason in said and "mamba2-small, transformer-small or gpt-nano" in said
+        assert "SSM" in said and "mamba2-small, transformer-small or gpt-nano" in said
     assert list(run.parent.iterdir()) == [run]
 
 

@@ -9,6 +9,7 @@ import pytest
 from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, trainers
 
 import ssmjax
+from ssmjax.convert.hf import tokenizer_files
 from ssmjax.data.tokenizers import named_tokenizer
 from ssmjax.data.tokenizers.simple import CharacterTokenizer
 from ssmjax.data.tokenizers.subword import SubwordTokenizer
@@ -16,8 +17,12 @@ from tests.convert.support import (
     LLAMA_3,
     MAMBA_OPTIONS,
     SMALL_GPT,
+    SMALL_GRANITE,
     SMALL_LLAMA,
     SMALL_MAMBA,
+    SMALL_QWEN2,
+    SMALL_QWEN3,
+    SMALL_QWEN3_5,
     export,
     logits,
     make_run,
@@ -32,6 +37,12 @@ GPT4_WORDS = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+"
     r"|\s+(?!\S)|\s+"
 )
+WORDS = {
+    "gpt-4": GPT4_WORDS,
+    "llama 3": GPT4_WORDS,
+    "qwen2": tokenizer_files._WORDS["Qwen2Tokenizer"],
+    "qwen3.5": tokenizer_files._WORDS["Qwen3_5Tokenizer"],
+}
 
 
 def llama(program, file, *arguments):
@@ -56,13 +67,55 @@ def assert_same_in_llama_cpp(run, tolerance=1e-4, dtype="f32"):
     return file
 
 
+def assert_same_text(run, file):
+    # llama-completion prints through its log, whose end it sometimes loses on a busy machine.
+    text = llama("simple", file, "-n", "20", "the c")
+    assert text.rstrip("\n") == ("the c" + ssmjax.load(run).sample("the c", max_tokens=20, temperature=0)).rstrip("\n")
+
+
 def test_a_mamba2_trained_here_gives_the_same_logits_and_text(corpus, tmp_path):
     stage = {"name": "pretrain", "steps": 30, "optimizer": {"name": "adamw", "learning_rate": 0.02}}
     recipe = {"model": SMALL_MAMBA, "data": {"tokenizer": "byte"}, "stages": [stage]}
     run = ssmjax.train(recipe, data=corpus, out=tmp_path / "run", settings=SMALL).run
-    # llama-completion prints through its log, whose end it sometimes loses on a busy machine.
-    text = llama("simple", assert_same_in_llama_cpp(run), "-n", "20", "the c")
-    assert text.rstrip("\n") == ("the c" + ssmjax.load(run).sample("the c", max_tokens=20, temperature=0)).rstrip("\n")
+    assert_same_text(run, assert_same_in_llama_cpp(run))
+
+
+def test_a_hybrid_small_trained_here_gives_the_same_logits_and_text(corpus, tmp_path):
+    settings = SMALL | {"steps": 30, "model.context": 256, "data.tokenizer": "byte"}
+    run = ssmjax.train("hybrid-small", data=corpus, out=tmp_path / "run", settings=settings).run
+    assert_same_text(run, assert_same_in_llama_cpp(run))
+
+
+def with_options(model, **options):
+    return model | {"mixer_options": model["mixer_options"] | options}
+
+
+FAMILIES = {
+    "qwen2": with_options(SMALL_QWEN2, attention_head_size=0),
+    "qwen3": SMALL_QWEN3,
+    "qwen35": with_options(SMALL_QWEN3_5, key_size=0, rope_share=0.75) | {"depth": 5},
+    "qwen35 without attention": SMALL_LLAMA | {"mixers": ["deltanet"], "mixer_options": {"head_size": 6}},
+    "granitehybrid": with_options(SMALL_GRANITE, groups=2, state_size=5),
+    "granitehybrid from a llama": SMALL_LLAMA
+    | {
+        "depth": 5,
+        "mixers": ["attention", "mamba2", "mamba2", "attention", "mamba2"],
+        "without_mlp": [],
+        "mixer_options": LLAMA_3 | MAMBA_OPTIONS,
+    },
+    "granitehybrid without attention": SMALL_MAMBA | {"without_mlp": []},
+    "granite": SMALL_LLAMA | {"logits_divisor": 2.0, "mixer_options": {"rope_share": 0.0}},
+}
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_each_family_gives_the_same_logits_and_text(name, tmp_path):
+    # An untied head, since a random model with a tied one only repeats its last token.
+    model = FAMILIES[name] | {"tied": False}
+    run = make_run(tmp_path / "run", model, CharacterTokenizer.learn([TEXT]))
+    file = assert_same_in_llama_cpp(run)
+    assert gguf.GGUFReader(file).fields["general.architecture"].contents() == name.split()[0]
+    assert_same_text(run, file)
 
 
 def test_a_mamba2_with_groups_characters_and_a_state_that_must_be_padded(tmp_path):
@@ -119,17 +172,18 @@ def test_rows_that_do_not_fill_blocks_of_q8_0_are_kept_in_f16(tmp_path):
     assert [stored[f"blk.0.ffn_{name}.weight"][0] for name in ("norm", "up", "down")] == ["F32", "Q8_0", "F16"]
 
 
-@pytest.mark.parametrize("rules", ["digits", "gpt-4", "llama 3"])
+@pytest.mark.parametrize("rules", ["digits", *WORDS])
 def test_other_ways_to_split_words_give_the_same_ids(rules, tmp_path):
+    text = f"{TEXT} हिन्दी"  # with marks that no normalizer composes
     inner = Tokenizer(models.BPE(ignore_merges=rules == "llama 3"))
-    first = pre_tokenizers.Digits(True) if rules == "digits" else pre_tokenizers.Split(Regex(GPT4_WORDS), "isolated")
+    first = pre_tokenizers.Digits(True) if rules == "digits" else pre_tokenizers.Split(Regex(WORDS[rules]), "isolated")
     inner.pre_tokenizer = pre_tokenizers.Sequence([first, pre_tokenizers.ByteLevel(False, use_regex=rules == "digits")])
     inner.decoder = decoders.ByteLevel()
     alphabet = pre_tokenizers.ByteLevel.alphabet()
-    inner.train_from_iterator([TEXT], trainers.BpeTrainer(special_tokens=["</s>"], initial_alphabet=alphabet))
+    inner.train_from_iterator([text], trainers.BpeTrainer(special_tokens=["</s>"], initial_alphabet=alphabet))
     definition = json.loads(inner.to_str())
     del definition["model"]["merges"][-3:]  # so that ignore_merges matters
     tokenizer = SubwordTokenizer(rules, json.dumps(definition))
     file = export(make_run(tmp_path / "run", SMALL_LLAMA, tokenizer), "gguf")
-    found = llama("tokenize", file, "-p", TEXT, "--ids", "--no-escape", "--log-disable")
-    assert json.loads(found) == tokenizer.encode(TEXT).tolist()
+    found = llama("tokenize", file, "-p", text, "--ids", "--no-escape", "--log-disable")
+    assert json.loads(found) == tokenizer.encode(text).tolist()

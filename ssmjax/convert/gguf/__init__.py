@@ -32,7 +32,7 @@ def write(trained: TrainedModel, file: Path, reporter: Reporter, dtype: str = "f
         )
     architectures = {name: member for member, name in gguf.MODEL_ARCH_NAMES.items()}
     names = gguf.get_tensor_name_map(architectures[found.name], found.sizes["block_count"])
-    tensors = {names.get_name(name, try_suffixes=(".weight", ".bias")): it for name, it in found.tensors.items()}
+    tensors = {names.get_name(name, (".weight", ".bias")) or name: it for name, it in found.tensors.items()}
     # Rows that only pad the vocabulary are left out: we never draw them, and llama.cpp would.
     tensors |= {name: tensors[name][:size] for name in ("token_embd.weight", "output.weight") if name in tensors}
     write_file(writer, tensors, dtype, reporter)
