@@ -1,5 +1,6 @@
 """GGUF exports in real llama.cpp, whose programs must be on PATH."""
 
+import importlib
 import json
 import subprocess
 
@@ -9,7 +10,6 @@ import pytest
 from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, trainers
 
 import ssmjax
-from ssmjax.convert.hf import tokenizer_files
 from ssmjax.data.tokenizers import named_tokenizer
 from ssmjax.data.tokenizers.simple import CharacterTokenizer
 from ssmjax.data.tokenizers.subword import SubwordTokenizer
@@ -37,12 +37,12 @@ GPT4_WORDS = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+"
     r"|\s+(?!\S)|\s+"
 )
-WORDS = {
-    "gpt-4": GPT4_WORDS,
-    "llama 3": GPT4_WORDS,
-    "qwen2": tokenizer_files._WORDS["Qwen2Tokenizer"],
-    "qwen3.5": tokenizer_files._WORDS["Qwen3_5Tokenizer"],
-}
+
+
+def word_pattern(rules):
+    if rules.startswith("qwen"):
+        return importlib.import_module(f"transformers.models.{rules}.tokenization_{rules}").PRETOKENIZE_REGEX
+    return GPT4_WORDS
 
 
 def llama(program, file, *arguments):
@@ -172,11 +172,15 @@ def test_rows_that_do_not_fill_blocks_of_q8_0_are_kept_in_f16(tmp_path):
     assert [stored[f"blk.0.ffn_{name}.weight"][0] for name in ("norm", "up", "down")] == ["F32", "Q8_0", "F16"]
 
 
-@pytest.mark.parametrize("rules", ["digits", *WORDS])
+@pytest.mark.parametrize("rules", ["digits", "gpt-4", "llama 3", "qwen2", "qwen3_5"])
 def test_other_ways_to_split_words_give_the_same_ids(rules, tmp_path):
     text = f"{TEXT} हिन्दी"  # with marks that no normalizer composes
     inner = Tokenizer(models.BPE(ignore_merges=rules == "llama 3"))
-    first = pre_tokenizers.Digits(True) if rules == "digits" else pre_tokenizers.Split(Regex(WORDS[rules]), "isolated")
+    first = (
+        pre_tokenizers.Digits(True)
+        if rules == "digits"
+        else pre_tokenizers.Split(Regex(word_pattern(rules)), "isolated")
+    )
     inner.pre_tokenizer = pre_tokenizers.Sequence([first, pre_tokenizers.ByteLevel(False, use_regex=rules == "digits")])
     inner.decoder = decoders.ByteLevel()
     alphabet = pre_tokenizers.ByteLevel.alphabet()

@@ -21,12 +21,17 @@ CARDS = pytest.mark.parametrize("card", ["a100", "h100", "t4"])
 
 
 @pytest.fixture(scope="module")
-def tool():
+def small_cards():
     sys.path.insert(0, str(Path(__file__).parents[2] / "benchmarks"))
-    import compile_for_gpu
+    import small_cards
 
     sys.path.pop(0)
-    return compile_for_gpu
+    return small_cards
+
+
+@pytest.fixture(scope="module")
+def tool(small_cards):
+    return small_cards.tool
 
 
 def measure(tool, card, recipe, devices=1, changes=None, memory=None, stage=-1):
@@ -114,12 +119,13 @@ def test_the_counts_of_a_program_that_is_known(tool):
     assert 30 <= cost.moved.total() / (4 * 2**20) <= 32.1  # the first state may be copied
 
 
-def test_adapters_on_a_llama_of_1b_fit_three_quarters_of_8_gb(tool):
-    """With the sizes of Llama 3.2 1B."""
-    sizes = {"depth": 16, "width": 2048, "heads": 32, "mlp_width": 8192, "vocabulary_size": 128_256, "context": 2048}
-    sizes |= {"mixer_options.key_value_heads": 8}
-    changes = {f"model.{name}": size for name, size in sizes.items()}
-    changes |= {"adapter_rank": 16, "optimizer": "adamw", "batch_size": 1, "seq_len": 1024}
-    report = measure(tool, "a100", "transformer-base", changes=changes, memory="8GB")
+def test_adapters_on_a_llama_of_1b_fit_three_quarters_of_8_gb(small_cards):
+    report = small_cards.adapters("llama-3.2-1b")
     print(report)
     assert 2 * 1.23e9 < report["memory_bytes"] <= 6e9
+
+
+def test_a_chat_of_4096_tokens_with_a_llama_of_1b_fits_4_gb(small_cards):
+    needed = small_cards.chat_bytes("llama-3.2-1b", 4096)
+    print(needed)
+    assert 2 * 1.23e9 < needed <= 4e9
