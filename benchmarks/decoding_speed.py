@@ -25,7 +25,7 @@ import numpy as np
 import ssmjax
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M"
-SIZES = {"name": "modern", "width": 576, "heads": 9, "mlp_width": 1536, "context": 8192, "tied": True}
+SIZES = {"name": "stack", "width": 576, "heads": 9, "mlp_width": 1536, "context": 8192, "tied": True}
 HYBRIDS: dict[str, dict[str, Any]] = {
     "granite": {
         "depth": 22,

@@ -136,6 +136,6 @@ def test_an_imported_model_is_scored_in_windows_shorter_than_a_long_context(tmp_
     notes, model = [], tiny()
     monkeypatch.setattr(ssmjax.Reporter, "note", lambda _, message: notes.append(message))
     (text := tmp_path / "text.txt").write_bytes(bytes(TEXT.tolist()) * 15)
-    imported = TrainedModel(model, random_params(model), BYTES, Settings({"name": "modern"}, ()))
+    imported = TrainedModel(model, random_params(model), BYTES, Settings({"name": "stack"}, ()))
     assert ssmjax.evaluate(imported, data=text)["seq_len"] == 2048
     assert any("windows of 2,048" in note and "131,072" in note for note in notes)
