@@ -87,7 +87,7 @@ def our_speeds(trained: Any, options: argparse.Namespace) -> Speeds:
 def llama_speeds(file: Path, options: argparse.Namespace) -> Speeds:
     cores = len(os.sched_getaffinity(0))
     line = [options.llama_bench, "-m", file, "-p", options.prompt, "-n", options.tokens, "-t", cores]
-    line += ["-r", 1, "-ngl", 0, "-o", "json"]
+    line += ["-r", 1, "-ngl", 0, "--flash-attn", 1, "-o", "json"]
     prompt, decoding = json.loads(subprocess.run(list(map(str, line)), capture_output=True, check=True).stdout)
     return Speeds(decoding["avg_ts"], prompt["avg_ts"])
 

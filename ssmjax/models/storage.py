@@ -19,7 +19,7 @@ from ssmjax.models.parameters import Parameter
 from ssmjax.ops.defaults import on_cpu
 from ssmjax.ops.products import ByOutput, plain
 
-_FEWEST_WEIGHTS = 2**24  # a smaller model stays in a processor's cache, and gains nothing from bf16
+_FEWEST_WEIGHTS = 2**24  # a smaller model stays in a processor's cache, and gains nothing from another form
 
 
 def large_matrices(model: LanguageModel) -> dict[str, Parameter]:
@@ -53,23 +53,29 @@ def for_model(model: LanguageModel, params: Params) -> Params:
 
 
 def cast_for_decoding(model: LanguageModel, params: Params) -> Params:
-    """On the device. Reading weights is most of a token's time, so a bf16 model's large matrices are in bf16."""
-    if not (model.takes_stored_weights and model.precision == "bf16" and has_native_bf16()):
+    """On the device. Reading weights is most of a token's time, so the large matrices take their quickest form.
+
+    That is bf16 if the model computes in it, and on a CPU it is `ByOutput`.
+    """
+    has_quicker_form = has_native_bf16() if model.precision == "bf16" else on_cpu()
+    if not (model.takes_stored_weights and has_quicker_form):
         return jax.device_put(params)
     weights = arrays.flatten(params)
     # A Flax module does its own arithmetic.
     matrices = {name: it for name, it in large_matrices(model).items() if not it.inner_name}
     if sum(weights[name].size for name in matrices) < _FEWEST_WEIGHTS:
         return jax.device_put(params)
-    rounded = {name: _rounded(weights[name], it.token_axis == 0) for name, it in matrices.items()}
+    dtype = jnp.bfloat16 if model.precision == "bf16" else jnp.float32
+    held = {name: _held(weights[name], dtype, it.token_axis == 0) for name, it in matrices.items()}
     tables = [name for name, it in matrices.items() if it.token_axis == 0]
     if not any(it.token_axis == 1 for it in matrices.values()):  # a tied head reads the table as it lies
-        rounded["head.weight"] = ByOutput(rounded[tables[0]])
-    if on_cpu():  # to look one token up in bf16, it would convert the whole table
-        rounded |= {name: weights[name] for name in tables}
-    return jax.device_put(arrays.merge(params, arrays.unflatten(rounded)))
+        held["head.weight"] = ByOutput(held[tables[0]])
+    if on_cpu() and model.precision == "bf16":  # to look one token up in bf16, it would convert the whole table
+        held |= {name: weights[name] for name in tables}
+    return jax.device_put(arrays.merge(params, arrays.unflatten(held)))
 
 
-def _rounded(matrix: np.ndarray, is_table: bool) -> Any:
-    rounded = jax.device_put(np.asarray(matrix, jnp.bfloat16))
-    return ByOutput(rounded.T) if on_cpu() and not is_table else rounded
+def _held(matrix: np.ndarray, dtype: Any, is_table: bool) -> Any:
+    held = jax.device_put(np.asarray(matrix, dtype))
+    # Waiting frees each matrix's first form before the next one is made.
+    return ByOutput(jax.block_until_ready(held.T)) if on_cpu() and not is_table else held

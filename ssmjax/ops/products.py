@@ -66,7 +66,7 @@ class LowRank(Stored):
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class ByOutput(Stored):
-    """A bf16 matrix that decoding holds as `[outer, inner]`, so that each output's weights lie together."""
+    """A matrix that decoding holds as `[outer, inner]`, so that each output's weights lie together."""
 
     turned: Array
 
@@ -74,7 +74,9 @@ class ByOutput(Stored):
         if not on_cpu():
             return product(x, self.turned.T, precision, rounded)
         rows = x.reshape(-1, x.shape[-1])
-        if len(rows) == 1 and precision == "fp32":
+        if self.turned.dtype == jnp.float32:
+            result = jax.lax.dot_general(rows, self.turned, (((1,), (1,)), ((), ())))
+        elif len(rows) == 1 and precision == "fp32":
             # XLA has no fast bf16 product for one row. With `ONE_ROW_OPTIONS`, this sum runs at the memory's speed.
             rows, turned = jax.lax.optimization_barrier((rows, self.turned))  # or the cast leaves the loop, as a copy
             result = (turned.astype(jnp.float32) * computed_once(rows)).sum(axis=1)

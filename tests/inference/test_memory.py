@@ -87,6 +87,15 @@ def test_weights_that_are_held_in_bf16_give_the_logits_of_their_values(always_ro
     np.testing.assert_allclose(call(held, tokens), expected, atol=0.05)  # a batch rounds its activations too
 
 
+@pytest.mark.numerical
+def test_float32_weights_that_are_turned_for_a_cpu_give_the_same_logits(always_rounding):
+    model = Modern(vocabulary_size=99, depth=1, width=16, heads=2, context=16, tied=True)
+    params, call = random_params(model), jax.jit(lambda *it: model(*it)[0])
+    held, tokens = storage.cast_for_decoding(model, params), np.array([[3, 7]])
+    assert held["block_0"]["up"].turned.shape == params["block_0"]["up"].shape[::-1]
+    np.testing.assert_allclose(call(held, tokens), call(params, tokens), atol=1e-5)
+
+
 @pytest.mark.slow
 def test_more_prompts_than_fit_take_turns_and_get_the_same_texts(monkeypatch):
     model, byte, sizes = SSM(vocabulary_size=256, depth=1, width=8), named_tokenizer("byte"), []
