@@ -34,6 +34,7 @@ from ssmjax.hardware.selection import use_device as use_device
 from ssmjax.inference.trained import TrainedModel as TrainedModel
 from ssmjax.models.contract import LanguageModel as LanguageModel
 from ssmjax.models.dlm.model import DLM as DLM
+from ssmjax.models.mixers.attention import Attention as Attention
 from ssmjax.models.mixers.base import Mixer as Mixer
 from ssmjax.models.parameters import Parameter as Parameter
 from ssmjax.objectives.contract import Objective as Objective

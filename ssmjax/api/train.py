@@ -1,6 +1,10 @@
 """`train` and `resume`: from a recipe, or from a run folder, to trained weights."""
 
 import dataclasses
+import functools
+import math
+import os
+import time
 from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
 from pathlib import Path
@@ -9,6 +13,7 @@ from typing import Any
 import jax
 
 from ssmjax.api.load import Source, load
+from ssmjax.api.teacher_table import SHARE_OF_BUDGET, teacher_table
 from ssmjax.callbacks import Callback
 from ssmjax.errors import UserError
 from ssmjax.hardware import hosts
@@ -18,9 +23,12 @@ from ssmjax.profiling.profiler import Profiler
 from ssmjax.reporting import Reporter
 from ssmjax.runs.folder import RunFolder
 from ssmjax.settings import recipes
-from ssmjax.settings.schema import ServeSettings
+from ssmjax.settings.schema import ServeSettings, Settings
+from ssmjax.settings.validation import build
+from ssmjax.training.budget import Ledger, budget_seconds
 from ssmjax.training.callback_list import AnyCallback, CallbackList, ProgressBar
 from ssmjax.training.clock import WorkClock
+from ssmjax.training.experiment import Experiment
 from ssmjax.training.resolving import Start, prepare_to_resume, resolve, settings_to_resume
 from ssmjax.training.resuming import last_checkpoint
 from ssmjax.training.running import Summary, announce, run_stages
@@ -35,6 +43,8 @@ def train(
     out: str | Path | None = None,
     stages: Sequence[str] = (),
     init_from: Source | None = None,
+    teacher: str | Path | None = None,
+    swap: str | None = None,
     settings: Mapping[str, Any] | None = None,
     budget: str | float | None = None,
     stop_after: str | float | None = None,
@@ -47,12 +57,13 @@ def train(
     `settings` takes the keys of `--set`, such as `{"steps": 100, "model.width": 64}`. With `serve`, the run's page
     and the completions endpoint are up for as long as it trains. `callbacks` see each step: see `Callback`.
     A `budget`, in seconds or such as "10m", sets the steps so that this call ends after that long.
+    `teacher` and `swap`, such as "deltanet:15", are for the recipe `distill`.
     """
     stop = Stop(stop_after)
     clock = WorkClock()
     reporter = reporter or Reporter()
     callback = CallbackList(callbacks)
-    changes = _changes(settings, data, val_data, budget)
+    changes = _changes(settings, data, val_data, budget, teacher, swap)
     folder = RunFolder(Path("runs", recipes.name_of(recipe)) if out is None else out)
     start_devices()
     if hosts.is_leader():
@@ -64,7 +75,9 @@ def train(
             if hosts.is_leader():
                 start.write(folder)
             start.weights = {}  # training reads them from the checkpoint, and a large model has no room for both
-            return _run(start, folder, callback, server, stop, clock)
+            summary = _run(start, folder, callback, server, stop, clock)
+            del start  # and with it the teacher
+            return _with_teacher_table(summary, folder, reporter)
 
 
 def resume(
@@ -72,6 +85,7 @@ def resume(
     *,
     data: recipes.Paths = (),
     val_data: recipes.Paths = (),
+    teacher: str | Path | None = None,
     settings: Mapping[str, Any] | None = None,
     budget: str | float | None = None,
     stop_after: str | float | None = None,
@@ -79,16 +93,19 @@ def resume(
     reporter: Reporter | None = None,
     callbacks: Sequence[AnyCallback] = (),
 ) -> Summary:
-    """Go on from the latest checkpoint. Give `data` only if the files have moved. A `budget` may be raised."""
+    """Go on from the latest checkpoint. Give `data` or `teacher` only if they have moved. A `budget` may be raised."""
     stop = Stop(stop_after)
     clock = WorkClock()
+    reporter = reporter or Reporter()
     callback = CallbackList(callbacks)
     folder = RunFolder(run)
-    resumed = settings_to_resume(folder, _changes(settings, data, val_data, budget))
+    resumed = settings_to_resume(folder, _changes(settings, data, val_data, budget, teacher))
     with _listen(resumed.serve) if serve else nullcontext() as server:
-        start = prepare_to_resume(folder, resumed, reporter or Reporter())
+        start = prepare_to_resume(folder, resumed, reporter)
         with folder.claim() if hosts.is_leader() else nullcontext():
-            return _run(start, folder, callback, server, stop, clock)
+            summary = _run(start, folder, callback, server, stop, clock)
+            del start
+            return _with_teacher_table(summary, folder, reporter)
 
 
 def _run(start: Start, folder: RunFolder, callback: Callback, server: Any, stop: Stop, clock: WorkClock) -> Summary:
@@ -100,21 +117,58 @@ def _run(start: Start, folder: RunFolder, callback: Callback, server: Any, stop:
     callbacks = [callback, ProgressBar(experiment.reporter)]
     if experiment.settings.profile.at_step:
         callbacks.append(Profiler(experiment.settings.profile, folder, experiment.reporter))
+    if experiment.settings.swap:
+        _say_where_it_runs(experiment)
+    kept_back = SHARE_OF_BUDGET if experiment.settings.swap else 0.0
+    run = functools.partial(run_stages, experiment, folder, checkpoint, stop=stop, clock=clock, kept_back=kept_back)
     if not server:
-        return run_stages(experiment, folder, checkpoint, CallbackList(callbacks), stop, clock)
+        return run(CallbackList(callbacks))
     from ssmjax.api.serve import serve_training  # slow to import
 
     with server:  # it outlives the run's status, so that an open page learns how the run ended
         engine = serve_training(server, experiment, folder.whereabouts)
-        summary = run_stages(experiment, folder, checkpoint, CallbackList([*callbacks, engine]), stop, clock)
+        summary = run(CallbackList([*callbacks, engine]))
     return dataclasses.replace(summary, served={"tokens": engine.tokens, "seconds": engine.seconds})
 
 
+def _say_where_it_runs(experiment: Experiment) -> None:
+    from ssmjax.convert.hf.families import fit  # slow to import
+
+    if (found := fit(experiment.model)).family:
+        experiment.reporter.note(f"This student will export to transformers, as a {found.family.model_type}.")
+    else:
+        experiment.reporter.note(
+            f"Only ssmjax will run this student, because it {found.reason}. {found.remedy}".strip()
+        )
+
+
+def _with_teacher_table(summary: Summary, folder: RunFolder, reporter: Reporter) -> Summary:
+    """A finished student's. It has whatever training left of the budget."""
+    if summary.stopped_by or summary.signal or not hosts.is_leader():
+        return summary
+    settings = build(Settings, folder.manifest().settings)
+    if not settings.swap:
+        return summary
+    started = time.monotonic()
+    ledger = Ledger.read(folder.path)
+    table = teacher_table(folder, budget_seconds(settings) - ledger.seconds if ledger else math.inf, reporter)
+    return dataclasses.replace(summary, teacher_table=table, seconds=summary.seconds + time.monotonic() - started)
+
+
 def _changes(
-    settings: Mapping[str, Any] | None, data: recipes.Paths, val_data: recipes.Paths, budget: str | float | None
+    settings: Mapping[str, Any] | None,
+    data: recipes.Paths,
+    val_data: recipes.Paths,
+    budget: str | float | None,
+    teacher: str | Path | None,
+    swap: str | None = None,
 ) -> dict[str, Any]:
-    changes = recipes.changes(settings, data, val_data)
-    return changes if budget is None else changes | recipes.changes({"budget": budget})
+    if not isinstance(teacher, str | os.PathLike | None):
+        raise UserError("A run opens its teacher again to resume, so teacher must be a path. Save the model first.")
+    given = {"budget": budget, "objective.teacher": teacher, "swap": swap}
+    return recipes.changes(settings, data, val_data) | recipes.changes(
+        {key: it for key, it in given.items() if it is not None}
+    )
 
 
 def _listen(settings: ServeSettings) -> Any:

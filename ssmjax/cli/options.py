@@ -34,6 +34,10 @@ Checkpoint = Annotated[str, Option(metavar="NAME", help="latest, best, or a fold
 Recipe = Annotated[str, Argument(help="A name from `ssmjax recipes`, or a Python file.")]
 Stages = Annotated[list[str] | None, Option(metavar="NAME", help="Run only this stage. Repeatable.")]
 InitFrom = Annotated[str | None, Option(metavar="RUN", help="Start from this run's weights.")]
+Teacher = Annotated[str | None, Option(metavar="RUN", help="For distill: the transformer to learn from.")]
+Swap = Annotated[
+    str | None, Option(metavar="MIXER:COUNT", help="For distill: the new mixer, and its number of blocks or all.")
+]
 Seed = Annotated[int | None, Option(metavar="N", help="Seed of the weights and the batches.")]
 StopAfter = Annotated[str | None, Option(metavar="TIME", help="Save and stop after this long, such as 35m.")]
 Profile = Annotated[bool, Option("--profile", help="Trace a few steps of each stage, for the dashboard.")]

@@ -67,6 +67,18 @@ def _print_rates(summary: Any) -> None:
         print(f"{verb} {totals['tokens']:,} tokens{rate}.")
 
 
+def _print_teacher_table(table: Mapping[str, Any]) -> None:
+    lengths = list(table["models"][0]["needles"])
+    needles = [f"needles at {int(length):,}" for length in lengths]
+    rows = [("model", "loss", "KL", *needles, f"state bytes at {table['state_at']:,}", "decoded tokens/s")]
+    for it in table["models"]:
+        found = ("{found} of {of}".format(**it["needles"][length]) for length in lengths)
+        costs = number(it["state_bytes"], ","), number(it["decoding_tokens_per_second"], ",.1f")
+        rows.append((it["model"], number(it["loss"]), number(it["kl"]), *found, *costs))
+    print(f"\nOn {table['tokens']:,} held-out tokens, in windows of {table['seq_len']:,}:")
+    print_table(rows, "<" + ">" * (len(rows[0]) - 1))
+
+
 def print_summary(summary: Any) -> None:
     rows = [("stage", "steps", "skipped", "seconds", "tokens/s", "MFU")]
     terms: dict[str, Any] = {}
@@ -94,6 +106,8 @@ def print_summary(summary: Any) -> None:
     if summary.stopped_by:
         print(f"\nStopped by {summary.stopped_by} and saved. Continue with: ssmjax resume {run}")
         return
+    if summary.teacher_table:
+        _print_teacher_table(summary.teacher_table)
     for sample in samples:
         print_text(f"\nSample:\n{sample}")
     print(f"\nFinished in {summary.seconds:,.1f} s. The run is in {run}.")

@@ -55,6 +55,8 @@ def sweep(
     ] = None,
     stage: options.Stages = None,
     init_from: options.InitFrom = None,
+    teacher: options.Teacher = None,
+    swap: options.Swap = None,
     steps: options.Steps = None,
     budget: options.Budget = None,
     batch_size: options.BatchSize = None,
@@ -74,7 +76,14 @@ def sweep(
     as_json: options.Json = False,
 ) -> int:
     """Train a recipe for every combination of some settings. The same command, run again, resumes."""
-    flags = {"steps": steps, "batch_size": batch_size, "seq_len": seq_len, "seed": seed, "precision": precision}
+    flags: dict[str, Any] = {
+        "steps": steps,
+        "batch_size": batch_size,
+        "seq_len": seq_len,
+        "seed": seed,
+        "precision": precision,
+    }
+    flags |= {"objective.teacher": teacher, "swap": swap}
     watching = {"profile.at_step": FIRST_STEADY_STEP if profile else None}
     settings = options.gather(
         assignments, flags | watching | {"data.tokenizer": tokenizer, "budget": budget, "memory": memory}

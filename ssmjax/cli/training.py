@@ -85,6 +85,8 @@ def train(
     out: Annotated[str | None, Option(metavar="RUN", help="The run folder.  [default: runs/RECIPE]")] = None,
     stage: options.Stages = None,
     init_from: options.InitFrom = None,
+    teacher: options.Teacher = None,
+    swap: options.Swap = None,
     steps: options.Steps = None,
     budget: options.Budget = None,
     batch_size: options.BatchSize = None,
@@ -99,7 +101,11 @@ def train(
     verb = partial(
         ssmjax.train, recipe, data=data or (), val_data=val_data or (), out=out, stages=stage or (), init_from=init_from
     )
-    return _launch(verb, flags | {"data.tokenizer": tokenizer, "budget": budget}, **shared)
+    return _launch(
+        verb,
+        flags | {"data.tokenizer": tokenizer, "budget": budget, "objective.teacher": teacher, "swap": swap},
+        **shared,
+    )
 
 
 @commands.command()
@@ -108,10 +114,11 @@ def resume(
     run: options.Run,
     data: options.Data = None,
     val_data: options.ValidationData = None,
+    teacher: options.Teacher = None,
     steps: options.Steps = None,
     budget: options.Budget = None,
     **shared: Any,
 ) -> int:
-    """Go on with a run. Give --data only if its files have moved."""
+    """Go on with a run. Give --data or --teacher only if they have moved."""
     verb = partial(ssmjax.resume, run, data=data or (), val_data=val_data or ())
-    return _launch(verb, {"steps": steps, "budget": budget}, **shared)
+    return _launch(verb, {"steps": steps, "budget": budget, "objective.teacher": teacher}, **shared)

@@ -1,5 +1,6 @@
 """Where a stage's batches come from. Each objective builds its own feed, and most use the `TextFeed`."""
 
+import itertools
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
@@ -35,6 +36,13 @@ class Layout(NamedTuple):
 class Batches(NamedTuple):
     total: int
     each: Iterator[Batch]
+
+    def at_most(self, count: int | None) -> "Batches":
+        """Evenly spaced ones."""
+        if count == 0:
+            return Batches(0, iter(()))
+        stride = max(1, -(-self.total // count)) if count else 1
+        return Batches(-(-self.total // stride), itertools.islice(self.each, 0, None, stride))
 
 
 class Feed(ABC):

@@ -25,6 +25,7 @@ from ssmjax.settings.schema import Settings
 
 _OPTIONS = "model.mixer_options."
 _RATE = "optimizer.learning_rate"
+_USUAL_MIXERS = [name for name in MIXERS if "window" not in name]  # at a probe's lengths, a window is attention
 
 
 @dataclasses.dataclass
@@ -64,7 +65,7 @@ class Design:
     def models(self, mixers: Any, vary: Mapping[str, Any], fixed: Mapping[str, Any]) -> list[Model]:
         """`fixed` holds the user's settings. A mixer that a varied option does not reach is listed once."""
         entries = mixers if isinstance(mixers, list | tuple) else [mixers]
-        stacks = [overrides.plain(entry, "model.mixers") for entry in entries or MIXERS]
+        stacks = [overrides.plain(entry, "model.mixers") for entry in entries or _USUAL_MIXERS]
         if not all(stacks):
             raise UserError("A list of mixers is empty. Name at least one, such as --mixers attention.")
         plugins.trust({"model.mixers": stacks})

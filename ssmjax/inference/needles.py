@@ -15,6 +15,7 @@ from ssmjax.errors import RunError, UserError
 from ssmjax.inference.decoding import PROMPT_LENGTHS
 from ssmjax.inference.tasks import mean_and_error
 from ssmjax.inference.trained import TrainedModel
+from ssmjax.models import caches
 from ssmjax.models.contract import LanguageModel
 from ssmjax.reporting import Reporter
 
@@ -47,7 +48,7 @@ def score_needles(
 def is_found(trained: TrainedModel, needle: Needle, piece: int) -> bool:
     """Whether greedy decoding would give the secret. The text is read `piece` tokens at a time, to bound the memory."""
     model, known, tokens = trained.model, trained.tokenizer.vocabulary_size, needle.tokens[:-1]
-    state = _fresh_state(model)
+    state = _fresh_state(model, caches.room_for(len(tokens)))
     # The first piece is the short one, so that the last holds all of the secret.
     for part in np.split(tokens, range(len(tokens) % piece or piece, len(tokens), piece)):
         padded = np.pad(part, (0, piece - len(part)))[None]
@@ -57,9 +58,9 @@ def is_found(trained: TrainedModel, needle: Needle, piece: int) -> bool:
     return np.array_equal(np.asarray(guesses)[-len(needle.secret) :], needle.secret)
 
 
-@functools.partial(jax.jit, static_argnums=0)
-def _fresh_state(model: LanguageModel) -> State:
-    return jax.tree.map(jnp.asarray, model.initial_state(1))
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _fresh_state(model: LanguageModel, room: int) -> State:
+    return jax.tree.map(jnp.asarray, caches.fresh_state(model, 1, room))
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1), donate_argnums=5)

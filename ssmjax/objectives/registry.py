@@ -4,6 +4,7 @@ from ssmjax.objectives import dlm
 from ssmjax.objectives.chat import Chat
 from ssmjax.objectives.contract import Objective
 from ssmjax.objectives.decisions import Decisions
+from ssmjax.objectives.distillation import MatchBlocks, MatchLogits
 from ssmjax.objectives.language import NextToken
 from ssmjax.objectives.probes import PROBES
 from ssmjax.settings import plugins
@@ -17,6 +18,8 @@ OBJECTIVES: dict[str, type[Objective]] = {
     "next_token": NextToken,
     "decisions": Decisions,
     "chat": Chat,
+    "match_blocks": MatchBlocks,
+    "match_logits": MatchLogits,
     **PROBES,
 }
 

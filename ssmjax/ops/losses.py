@@ -1,7 +1,7 @@
 """Losses at each position, and their averages."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -47,6 +47,13 @@ _pick.defjvps(
 
 
 @jax.named_scope("loss")
+def divergence(wanted: Float[Array, "*rows vocab"], logits: Float[Array, "*rows vocab"]) -> Float[Array, " *rows"]:
+    """KL, from the distribution of the logits `wanted` to that of `logits`."""
+    differences = jnp.sum(jax.nn.softmax(wanted) * (wanted - logits), axis=-1)
+    return differences + jax.nn.logsumexp(logits, axis=-1) - jax.nn.logsumexp(wanted, axis=-1)
+
+
+@jax.named_scope("loss")
 def squared_error(left: Float[Array, "*rows width"], right: Float[Array, "*rows width"]) -> Float[Array, " *rows"]:
     return jnp.mean(jnp.square(left - right), axis=-1)
 
@@ -57,20 +64,23 @@ def cross_entropy_in_chunks(
     targets: Int[Array, "batch time"],
     whole: bool = False,
 ) -> Float[Array, "batch time"]:
-    """Where the logits would be huge, only a few positions' exist at once, unless they are to be kept `whole`.
-
-    A gradient then has to compute each chunk's logits again.
-    """
+    """Where the logits would be huge, only a few positions' exist at once, unless they are to be kept `whole`."""
     a_position = jax.eval_shape(to_logits, features[:, 0]).size
-    chunks = min(targets.shape[1], -(-a_position * targets.shape[1] // _LOGITS_AT_ONCE))
-    if whole or chunks == 1:
-        return cross_entropy(to_logits(features), targets)
+    chunks = 1 if whole else -(-a_position * targets.shape[1] // _LOGITS_AT_ONCE)
+    return in_chunks(lambda some, wanted: cross_entropy(to_logits(some), wanted), chunks, features, targets)
+
+
+def in_chunks(function: Callable[..., Any], chunks: int, *arrays: Array) -> Any:
+    """For a function of [batch, time, ...] that treats each position alone. A gradient computes each chunk again."""
+    batch, time = arrays[0].shape[:2]
+    chunks = min(time, chunks)
+    if chunks == 1:
+        return function(*arrays)
 
     def split(x: Array) -> Array:
         # Along time, which leaves the batch's split across devices alone.
-        padded = jnp.pad(x, [(0, -x.shape[1] % chunks if axis == 1 else 0) for axis in range(x.ndim)])
-        return padded.reshape(len(x), chunks, -1, *x.shape[2:]).swapaxes(0, 1)
+        padded = jnp.pad(x, [(0, -time % chunks if axis == 1 else 0) for axis in range(x.ndim)])
+        return padded.reshape(batch, chunks, -1, *x.shape[2:]).swapaxes(0, 1)
 
-    one_chunk = jax.checkpoint(lambda pair: cross_entropy(to_logits(pair[0]), pair[1]))
-    losses = jax.lax.map(one_chunk, (split(features), split(targets)))
-    return losses.swapaxes(0, 1).reshape(len(targets), -1)[:, : targets.shape[1]]
+    results = jax.lax.map(jax.checkpoint(lambda some: function(*some)), tuple(map(split, arrays)))
+    return jax.tree.map(lambda it: it.swapaxes(0, 1).reshape(batch, -1)[:, :time], results)

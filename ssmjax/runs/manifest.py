@@ -27,7 +27,15 @@ IMPORTED = "imported"  # in place of a recipe's name
 WATCHING = ("save", "evaluation", "samples", "profile", "serve", "peak_tflops", "stall_minutes")
 FITTING = ("rematerialize", "scan", "attention", "sharding", "memory", "steps_per_call")
 _FREE = (*WATCHING, *FITTING, "data", "allow_untrained", "budget")
-_FREE_IN_STAGE = ("paths", "batch_starts", "steps", "epochs", "schedule.earlier_plans", "optimizer.skip_limit")
+_FREE_IN_STAGE = (
+    "paths",
+    "batch_starts",
+    "steps",
+    "epochs",
+    "schedule.earlier_plans",
+    "optimizer.skip_limit",
+    "evaluated_batches",
+)
 
 
 def _versions() -> dict[str, str]:

@@ -101,7 +101,9 @@ def change(settings: Settings, changes: Mapping[str, Any]) -> Settings:
 def change_data(settings: Settings, changes: Mapping[str, Any]) -> DataSettings:
     """For commands that read data but train nothing. Data that `changes` names is read by today's rules."""
     check_groups(changes, "data")
-    rules = ("strict", "weights", "split", "separator", "keep_splits") if "data.paths" in changes else ()
+    rules = (
+        ("strict", "weights", "split", "separator", "keep_splits", "conversations") if "data.paths" in changes else ()
+    )
     fresh = {f"data.{name}": getattr(DataSettings, name) for name in rules}
     return change(settings, fresh | dict(changes)).data
 

@@ -95,6 +95,7 @@ class StageSettings:
     train: tuple[str, ...] = ()  # none: every part that the objective uses
     freeze: tuple[str, ...] = ()  # parts to leave out of those
     adapter_rank: Natural = 0  # above 0, those parts stay frozen, and low-rank adapters on them are trained
+    adapt: tuple[str, ...] = ()  # if given, the adapters go on these instead, and `train` is trained in full
     steps: Count = 1000
     epochs: Positive | None = None  # passes over the data, which set the steps in place of `steps`
     most_epochs: Positive | None = None  # that a budget may give it
@@ -106,6 +107,7 @@ class StageSettings:
     carry_state: bool = False
     reset_at_documents: bool = False
     paths: tuple[str, ...] = ()  # this stage's own data; none: the run's
+    evaluated_batches: Natural | None = None  # at most, spread over the held-out data; none: all of it
     optimizer: OptimizerSettings = OptimizerSettings()
     schedule: ScheduleSettings = ScheduleSettings()
 
@@ -158,8 +160,11 @@ class Settings:
     data: DataSettings = DataSettings()
     seed: Seed = 0
     budget: str | None = None  # a time, such as "10m", that sets the steps
+    swap: str | None = None  # MIXER:COUNT. The model is the teacher, with that mixer in place of so much attention
+    swap_choice: Literal["recall", "even"] = "recall"  # which blocks keep their attention
+    swap_start: Literal["teacher", "random"] = "teacher"  # where the new mixers' weights come from
     precision: Precision = "auto"
-    frozen_precision: Precision = "auto"  # auto: bf16 under adapters, if the run computes in bf16; otherwise fp32
+    frozen_precision: Precision = "auto"  # auto: the run's own, under adapters or a teacher; otherwise fp32
     rematerialize: bool = False  # false: only if one row would not fit otherwise
     steps_per_call: Count = 1  # of one compiled program, with no return to the host between them
     allow_untrained: bool = False  # let a stage build on frozen parts that nothing has trained

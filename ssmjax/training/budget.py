@@ -84,13 +84,15 @@ class Budget(FixedSteps):
         ledger: Ledger,
         clock: WorkClock,
         store: Callable[[Sequence[Stage], Ledger], None],
+        kept_back: float = 0.0,
     ) -> None:
+        """The share `kept_back` of the budget is left for what the command does after training."""
         super().__init__(experiment, progress)
         self._experiment = experiment
         self._ledger = ledger
         self._clock = clock
         self._store = store
-        self._seconds = budget_seconds(experiment.settings)
+        self._seconds = budget_seconds(experiment.settings) * (1 - kept_back)
         self._is_capped = False
         self._is_restarting = bool(progress.position or ledger.steps)
         self._is_first_segment = True  # of this process, in this stage
@@ -182,7 +184,7 @@ class Budget(FixedSteps):
 
     def _correct_steps(self, stage: Stage, pace: float) -> None:
         """Those of this stage, and in the same proportion those of the later ones."""
-        batches = stage.feed.held_out(self._experiment.held_out, stage.layout).total
+        batches = stage.held_out_batches(self._experiment.held_out).total
         evaluation_seconds = pace * _EVALUATED_BATCH * batches / stage.layout.pieces
         if every := self._experiment.settings.evaluation.every_steps:
             pace += evaluation_seconds / every

@@ -46,7 +46,7 @@ class Evaluator:
     def _scores_of(self, params: Params, is_warm_up: bool, held_out: HeldOut) -> Scores:
         stage = self._stage
         reporter = self._experiment.reporter
-        batches = stage.feed.held_out(held_out, stage.layout)
+        batches = stage.held_out_batches(held_out)
         if is_warm_up:  # one batch, quietly and without baselines
             batches = batches._replace(total=min(1, batches.total))
             held_out = HeldOut(held_out.tokens)

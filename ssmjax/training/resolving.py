@@ -16,6 +16,7 @@ from ssmjax.hardware.devices import start_devices
 from ssmjax.inference.trained import TrainedModel
 from ssmjax.models.mixers.options import fit_recipe
 from ssmjax.models.registry import build_model, setting_names
+from ssmjax.objectives.distillation import load_teacher
 from ssmjax.objectives.registry import build_objective
 from ssmjax.reporting import Reporter
 from ssmjax.runs import upgrading
@@ -24,9 +25,10 @@ from ssmjax.runs.manifest import NAME as MANIFEST
 from ssmjax.runs.manifest import Manifest
 from ssmjax.runs.snapshots import Frozen, Snapshots
 from ssmjax.settings import recipes
+from ssmjax.settings.plugins import Reference
 from ssmjax.settings.schema import Settings
 from ssmjax.settings.validation import build
-from ssmjax.training import auto, budget, resuming, untrained
+from ssmjax.training import auto, budget, resuming, student, untrained
 from ssmjax.training.experiment import Experiment
 from ssmjax.training.warm_start import warm_start
 
@@ -78,12 +80,31 @@ class Request:
         weights: Params = {}
         if source:
             settings, tokenizer, weights = warm_start(settings, source, self.changes, reporter)
+        if settings.swap:
+            teacher = load_teacher(student.teacher_path(settings), settings.precision)
+            if not source:
+                self._check_trust()
+                settings, weights = student.new_student(settings, teacher, self.changes, self.stored, reporter)
+                tokenizer = teacher.tokenizer
+            elif "swap" in self.changes:
+                raise UserError("--init-from brings its own mixers. Leave out either it or --swap.")
+            settings = student.with_taught_stages(settings, teacher, self.changes)
         experiment = _experiment(settings, tokenizer, reporter, self.stored)
-        whole_recipe = recipes.load_recipe(self.recipe, {})
-        untrained.check_stages(settings, whole_recipe, experiment.model, tuple(weights), reporter)
-        manifest = experiment.manifest(self.name, {part: arrays.digest(values) for part, values in weights.items()})
+        if not settings.swap:
+            whole_recipe = recipes.load_recipe(self.recipe, {})
+            untrained.check_stages(settings, whole_recipe, experiment.model, tuple(weights), reporter)
+        parents = {part: arrays.digest(values) for part, values in weights.items()}
+        if settings.swap and self.stored and not source:
+            parents = self.stored.parents
+        manifest = experiment.manifest(self.name, parents)
         manifest = dataclasses.replace(manifest, built_in_recipe=self.recipe if self.is_built_in else None)
         return Start(experiment, manifest, weights, source.progress.part_steps if source else {})
+
+    def _check_trust(self) -> None:
+        """A built-in recipe may have come from a stored run, and so from someone else."""
+        reference = Reference.parse(student.Swap.parse(self.settings.swap or "").mixer)
+        if reference and self.is_built_in and "swap" not in self.changes:
+            reference.admit()
 
 
 def resolve(

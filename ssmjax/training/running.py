@@ -40,10 +40,17 @@ class Summary:
     stages: dict[str, dict[str, Any]]  # steps, tokens, seconds, skipped, scores, and perhaps samples
     served: dict[str, float] | None = None  # tokens, and the seconds for which a request was open
     signal: str | None = None  # one that came, even if too late to stop the run. A loop over runs should end on it
+    teacher_table: dict[str, Any] | None = None  # of a finished student: see docs/distilling.md
 
 
 def run_stages(
-    experiment: Experiment, folder: RunFolder, checkpoint: Checkpoint, callback: Callback, stop: Stop, clock: WorkClock
+    experiment: Experiment,
+    folder: RunFolder,
+    checkpoint: Checkpoint,
+    callback: Callback,
+    stop: Stop,
+    clock: WorkClock,
+    kept_back: float = 0.0,
 ) -> Summary:
     settings = experiment.settings
     progress = checkpoint.progress
@@ -59,7 +66,7 @@ def run_stages(
             if settings.budget and (ledger := Ledger.read(folder.path)):
                 hosts.meet("the ledger is read")
                 store = functools.partial(_store_steps, folder, writer, set_status)
-                pace = Budget(experiment, progress, ledger, clock, store)
+                pace = Budget(experiment, progress, ledger, clock, store, kept_back)
             _train_stages(experiment, pace, Checkpointer(checkpoint, writer, settings.save, stop), callback, clock)
             writer.wait()
             pace.end()

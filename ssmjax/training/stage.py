@@ -11,7 +11,8 @@ import numpy as np
 
 from ssmjax import arrays
 from ssmjax.arrays import Batch, Params
-from ssmjax.data.feeds import Feed, Layout
+from ssmjax.data.counts import HeldOut
+from ssmjax.data.feeds import Batches, Feed, Layout
 from ssmjax.data.run_data import RunData
 from ssmjax.errors import UserError, blaming_data
 from ssmjax.hardware.hosts import own_copies, to_host
@@ -85,7 +86,7 @@ class Stage:
     def holds_bf16(self) -> bool:
         """Whether the frozen matrices are in bf16."""
         if self.run.frozen_precision == "auto":
-            return bool(self.adapted) and self.model.precision == "bf16"
+            return bool(self.adapted or self.of_objective) and self.model.precision == "bf16"
         return self.run.frozen_precision == "bf16"
 
     @property
@@ -94,8 +95,8 @@ class Stage:
         return Layout(pieces, self.micro_batch, self.placement.device_count, jax.process_count(), jax.process_index())
 
     def stored_once(self, weights: Params) -> tuple[str, ...]:
-        """The names of the `weights` that its checkpoints share. Without adapters or bf16, each holds them all."""
-        if not (self.adapted or self.holds_bf16):
+        """The names of the `weights` that its checkpoints share. In ordinary training, each holds them all."""
+        if not (self.adapted or self.of_objective or self.holds_bf16):
             return ()
         unread = [part for part in weights if part not in self.parts]
         return (*(name for name in self.frozen if name.partition(".")[0] in weights), *unread)
@@ -111,7 +112,9 @@ class Stage:
         name, lines = self.settings.name, []
         if self.adapted:
             count, held = arrays.count(self.plan[ADAPTERS]), "bf16" if self.holds_bf16 else "fp32"
-            lines.append(f"Stage {name} trains {count:,} weights of adapters. The rest are frozen in {held}.")
+            others = arrays.count(arrays.split(self.plan, self.trainable)[0]) - count
+            in_full = f" and {others:,} of the model" if others else ""
+            lines.append(f"Stage {name} trains {count:,} weights of adapters{in_full}. The rest are frozen in {held}.")
         if self._sparse_table() and not self.objective.declares_tokens():
             lines.append(
                 f"Stage {name} updates whole tables in spite of optimizer.sparse_tables, "
@@ -147,6 +150,9 @@ class Stage:
         rates = Rates.of(self.settings.optimizer, self.lr_factor(step), self.decay_factor(step), step)
         return StepInput(batch, keys.reshape(-1, 2), rates)
 
+    def held_out_batches(self, text: HeldOut) -> Batches:
+        return self.feed.held_out(text, self.layout).at_most(self.settings.evaluated_batches)
+
     def close(self) -> None:
         """Take its data off the devices."""
         self.resident.clear()
@@ -179,8 +185,8 @@ class Stage:
     def complete(self, weights: Params) -> Params:
         """`weights`, plus fresh ones for whatever this stage needs and they lack."""
         needed = {name: self.plan[name] for name in self.parts if name in self.trained_parts or name not in weights}
-        if rank := self.settings.adapter_rank:
-            needed[ADAPTERS] = adapter_plan(self.adapted, rank, weights)
+        if self.adapted:
+            needed[ADAPTERS] = adapter_plan(self.adapted, self.settings.adapter_rank, weights)
         return draw(needed, self.run.seed, weights)
 
     def trace(self, weights: Params, inputs: StepInput | RepeatedInput | None = None) -> Any:
@@ -252,10 +258,16 @@ def build_stage(settings: StageSettings, model: LanguageModel, data: RunData, ru
     objective = build_objective(settings)
     trainable, frozen = select(settings, model, objective)
     plan = model.plan()
-    adapted = _matrices_to_adapt(model, trainable) if settings.adapter_rank else {}
+    adapted = {}
+    if settings.adapter_rank and settings.adapt:
+        chosen, _ = select(replace(settings, train=settings.adapt), model, objective)
+        adapted = arrays.flatten(arrays.split(_matrices_to_adapt(model, chosen), trainable)[1])
+    elif settings.adapter_rank:
+        adapted = _matrices_to_adapt(model, trainable)
+        trainable, frozen = (), objective.parts(model)
     if adapted:
         plan = plan | {ADAPTERS: adapter_plan(adapted, settings.adapter_rank)}
-        trainable, frozen = (ADAPTERS,), objective.parts(model)
+        trainable = (*trainable, ADAPTERS)
     if (settings.carry_state or settings.reset_at_documents) and not objective.follows_state:
         raise UserError(f"Stage {settings.name} can neither carry nor reset state. Set that for other stages only.")
     if settings.carry_state and model.context_limit():

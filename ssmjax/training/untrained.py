@@ -31,7 +31,7 @@ def check_trained(drawn: Planned, settings: Settings, model: LanguageModel) -> N
     """A drawn weight is noise until a stage trains it. So one must, before any other stage builds on it."""
     for stage in settings.stages if drawn else ():
         chosen, frozen = _selected(stage, model)
-        if stage.adapter_rank and (stuck := _among(drawn, {*chosen, *frozen})):
+        if stage.adapter_rank and not stage.adapt and (stuck := _among(drawn, {*chosen, *frozen})):
             raise UserError(
                 f"Stage {stage.name} trains only adapters, so it would freeze {_summary(stuck)}, drawn anew and never "
                 f"trained. Make a run without adapter_rank first, and put the adapters on that. {_INSIST}"
@@ -55,7 +55,7 @@ def check_stages(
     trained = set(arrays.flatten(arrays.split(model.plan(), given)[0]))
     for stage in () if settings.allow_untrained else settings.stages:
         chosen, frozen = _selected(stage, model)
-        if stage.adapter_rank and (stuck := _among(chosen, chosen.keys() - trained)):
+        if stage.adapter_rank and not stage.adapt and (stuck := _among(chosen, chosen.keys() - trained)):
             raise UserError(
                 f"Stage {stage.name} puts adapters on {_named(stuck, model)}, which nothing has trained. "
                 "Give --init-from a run that has it, or leave adapter_rank out."

@@ -37,7 +37,7 @@ def warm_start(
     stages = tuple(
         dataclasses.replace(it, seq_len=source.window) if it.name in of_examples else it for it in settings.stages
     )
-    settings = _with_model(dataclasses.replace(settings, stages=stages), source, changes)
+    settings = with_model_of(dataclasses.replace(settings, stages=stages), source, changes)
     tokenizer = _tokenizer(settings, source, "data.tokenizer" in changes, reporter)
     if new := tokenizer.vocabulary_size - source.tokenizer.vocabulary_size:
         reporter.note(f"The vocabulary gains {new:,} tokens, and so has {tokenizer.vocabulary_size:,}.")
@@ -64,7 +64,7 @@ def warm_start(
     return settings, tokenizer, draw(arrays.unflatten(found.missing), settings.seed, arrays.unflatten(found.kept))
 
 
-def _with_model(settings: Settings, source: TrainedModel, changes: Mapping[str, Any]) -> Settings:
+def with_model_of(settings: Settings, source: TrainedModel, changes: Mapping[str, Any]) -> Settings:
     """The source's model, with what the recipe may adjust, and then with all that the user has set."""
     theirs = source.settings.model["name"]
     name = growing.name_to_train(source.model, theirs, settings.model.get("name", theirs), "model.name" in changes)

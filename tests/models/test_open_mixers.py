@@ -25,6 +25,8 @@ BUILT_IN = {
     "kda": ("kda.py", "KDA"),
     "deltaproduct": ("deltanet.py", "DeltaProduct"),
     "attention": ("attention.py", "Attention"),
+    "sliding_window": ("window.py", "SlidingWindow"),
+    "window_state": ("window.py", "WindowState"),
 }
 SIZES = {"model.depth": 1, "model.width": 16, "model.heads": 2, "data.tokenizer": "byte"}
 TOKENS = np.random.default_rng(0).integers(256, size=(2, 9))

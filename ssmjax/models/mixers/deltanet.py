@@ -1,5 +1,7 @@
 """Gated DeltaNet: a new value replaces what its key already finds. DeltaProduct does that several times a token."""
 
+import math
+
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
@@ -34,6 +36,12 @@ class DeltaNet(MatrixMixer):
         """How many heads of keys there are, and their size."""
         return self.key_heads or self.heads, self.key_size or self.head_size
 
+    @property
+    def pieces(self) -> dict[str, int]:
+        keys, width, writes = math.prod(self.keys), self.inner_width, self.writes
+        mixed = {"query": keys, "key": writes * keys, "value": writes * width}
+        return mixed | {"gate": width, "beta": writes * self.heads, "step": self.heads}
+
     def initial_state(self, batch_size: int) -> State:
         key_heads, key_size = self.keys
         convolved = (1 + self.writes) * key_heads * key_size + self.writes * self.inner_width
@@ -41,12 +49,10 @@ class DeltaNet(MatrixMixer):
 
     @nn.compact
     def __call__(self, x: Stream, state: State, segments: Segments) -> tuple[Stream, State]:
-        width, writes = self.inner_width, self.writes
+        writes = self.writes
         key_heads, key_size = self.keys
-        key_width = key_heads * key_size
         with jax.named_scope("mixer"):
-            sizes = [key_width, writes * key_width, writes * width, width, writes * self.heads, self.heads]
-            *mixed, gate, beta, step = self.project("input", x, sizes)
+            *mixed, gate, beta, step = self.project("input", x, [*self.pieces.values()])
             (query, key, value), history = self.convolve(mixed, state, segments, bias=False)
             # XLA's CPU runtime is slow to sum an array that has an axis of size 1.
             each_write = [writes] * (writes > 1)

@@ -14,6 +14,12 @@ class KDA(MatrixMixer):
     label = "kda"
     reads_positions = False
 
+    @property
+    def pieces(self) -> dict[str, int]:
+        # The gate and the step each pass through a head's size, which keeps their weights few.
+        narrow = {"narrow_gate": self.head_size, "narrow_step": self.head_size}
+        return dict.fromkeys(("query", "key", "value"), self.inner_width) | narrow | {"beta": self.heads}
+
     def initial_state(self, batch_size: int) -> State:
         return self.empty_state(batch_size, self.heads, self.head_size, 3 * self.inner_width)
 
@@ -21,8 +27,7 @@ class KDA(MatrixMixer):
     def __call__(self, x: Stream, state: State, segments: Segments) -> tuple[Stream, State]:
         width, size = self.inner_width, self.head_size
         with jax.named_scope("mixer"):
-            # The gate and the step each pass through a head's size, which keeps their weights few.
-            *mixed, gate, step, beta = self.project("input", x, [width, width, width, size, size, self.heads])
+            *mixed, gate, step, beta = self.project("input", x, [*self.pieces.values()])
             mixed, history = self.convolve(mixed, state, segments, bias=False)
             query, key, value = map(self.by_head, mixed)
             query, key = unit(query) * size**-0.5, unit(key)

@@ -24,15 +24,20 @@ class Mamba2(MatrixMixer):
     def inner_width(self) -> int:
         return self.inner_expansion * self.host.width
 
+    @property
+    def pieces(self) -> dict[str, int]:
+        inner, keys = self.inner_width, self.groups * self.state_size
+        return {"gate": inner, "value": inner, "key": keys, "query": keys, "step": self.heads}
+
     def initial_state(self, batch_size: int) -> State:
         convolved = self.inner_width + 2 * self.groups * self.state_size
         return self.empty_state(batch_size, self.groups, self.state_size, convolved)
 
     @nn.compact
     def __call__(self, x: Stream, state: State, segments: Segments) -> tuple[Stream, State]:
-        inner, keys = self.inner_width, self.groups * self.state_size
+        inner = self.inner_width
         with jax.named_scope("mixer"):
-            gate, *mixed, step = self.project("input", x, [inner, inner, keys, keys, self.heads])
+            gate, *mixed, step = self.project("input", x, [*self.pieces.values()])
             (value, key, query), history = self.convolve(mixed, state, segments, bias=True)
             query, key = (it.reshape(*x.shape[:2], self.groups, -1) for it in (query, key))
             value = self.by_head(value)

@@ -47,6 +47,11 @@ class Mamba3(MatrixMixer):
     def pairs(self) -> int:
         return int(self.rope_fraction * self.state_size) // 2
 
+    @property
+    def pieces(self) -> dict[str, int]:
+        mixed = {"gate": self.inner_width, "value": self.inner_width, "key": self.state_size, "query": self.state_size}
+        return mixed | dict.fromkeys(("step", "rate", "balance"), self.heads) | {"speed": self.pairs}
+
     def initial_state(self, batch_size: int) -> State:
         shapes = {"matrices": (self.state_size, self.head_size), "turns": (self.pairs,)}
         shapes |= {"key": (self.state_size,), "value": (self.head_size,), "share": (1,)}  # of the last token
@@ -54,11 +59,10 @@ class Mamba3(MatrixMixer):
 
     @nn.compact
     def __call__(self, x: Stream, state: State, segments: Segments) -> tuple[Stream, State]:
-        inner, size, heads = self.inner_width, self.state_size, self.heads
+        heads = self.heads
         onward = {}
         with jax.named_scope("mixer"):
-            sizes = [inner, inner, size, size, heads, heads, heads, self.pairs]
-            gate, value, key, query, *controls = self.project("input", x, sizes)
+            gate, value, key, query, *controls = self.project("input", x, [*self.pieces.values()])
             step, rate, balance, speed = (it.astype(jnp.float32) for it in controls)
             step = self.step_sizes(step)
             rate = jnp.where(rate < 0, 1 / (1 + jnp.abs(rate)), 1 + rate)

@@ -42,6 +42,11 @@ class MatrixMixer(Mixer):
     def heads(self) -> int:
         return self.inner_width // self.head_size
 
+    @property
+    def pieces(self) -> dict[str, int]:
+        """The sizes of what its matrix `input` gives, in order. Distillation starts each piece by its name."""
+        return {}
+
     @nn.nowrap
     def empty_state(self, batch_size: int, groups: int, key_size: int, convolved: int) -> State:
         matrices = (batch_size, groups, key_size, self.inner_width // groups)

@@ -17,6 +17,7 @@ from ssmjax.models.mixers.mamba2 import Mamba2
 from ssmjax.models.mixers.mamba3 import Mamba3
 from ssmjax.models.mixers.plugged_in import PluggedIn
 from ssmjax.models.mixers.recurrent import Recurrent
+from ssmjax.models.mixers.window import SlidingWindow, WindowState
 from ssmjax.models.user_code import blaming_code
 from ssmjax.ops.recurrences import RECURRENCES, check_recurrence
 from ssmjax.settings import plugins
@@ -29,6 +30,8 @@ MIXERS: dict[str, Any] = {
     "kda": KDA,
     "deltaproduct": DeltaProduct,
     "attention": Attention,
+    "sliding_window": SlidingWindow,
+    "window_state": WindowState,
 }
 
 
