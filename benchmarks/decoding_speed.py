@@ -128,7 +128,7 @@ if __name__ == "__main__":
     parser.add_argument("--llama-bench", help="the path of that program")
     parser.add_argument("--tokens", type=int, default=32, help="to decode")
     parser.add_argument("--prompt", type=int, default=128, help="tokens to read")
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=4)
     parser.add_argument("--keep", type=Path, help="a folder that keeps the models for the next time")
     options = parser.parse_args()
     ssmjax.tune_process()
