@@ -23,7 +23,7 @@ from ssmjax.ops.defaults import on_cpu
 PROMPT_LENGTHS = (16, 128, 512)
 MOST_ALTERNATIVES = 20
 
-# For one row on a CPU. Each sum becomes one vectorised loop with what feeds it, where XLA would split it or call a library.
+# For one row on a CPU. A sum and what feeds it become one vectorised loop. XLA would split it, or call a library.
 ONE_ROW_OPTIONS = {
     "xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_DOT",
     "xla_disable_hlo_passes": "tree_reduction_rewriter",

@@ -112,6 +112,19 @@ def test_calling_a_model_makes_room_with_and_without_jit(small_rooms):
     assert np.isnan(jax.jit(model.features)(params, tokens[:, 30:], state)[0]).any()  # it never forgets unnoticed
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("rematerialize", [False, True])
+def test_scoring_texts_and_branches_makes_no_cache(rematerialize):
+    model, marks = tiny(depth=2, rematerialize=rematerialize), np.arange(8)[None] == 0
+
+    def scores(params, tokens):
+        whole = model.features(params, tokens, model.initial_state(1))[0]
+        return whole + model.forked_features(params, tokens, marks, np.roll(marks, 4))
+
+    memory = jax.jit(scores).lower(random_params(model), TEXT[None, :8]).compile().memory_analysis()
+    assert memory.temp_size_in_bytes < caches.state_bytes(model, 1024)
+
+
 def test_the_server_admits_fewer_requests_beside_a_long_one(monkeypatch):
     model = tiny()
     monkeypatch.setattr("ssmjax.serving.engine.spare_bytes", lambda _: 100 * caches.state_bytes(model, 1024))
