@@ -31,7 +31,7 @@ def fresh_state(model: LanguageModel, batch_size: int, room: int | None) -> Stat
         return model.initial_state(batch_size)
 
 
-def state_bytes(model: LanguageModel, room: int | None = None) -> int:
+def state_bytes(model: LanguageModel, room: int) -> int:
     """Of one row."""
     return sum(it.size * it.dtype.itemsize for it in _row(model, room))
 
@@ -63,7 +63,8 @@ def _row(model: LanguageModel, room: int | None) -> list[Any]:
 def _reshaped(state: State, row_shapes: list[tuple[int, ...]]) -> State:
     leaves, structure = jax.tree.flatten(state)
     pairs = zip(leaves, row_shapes, strict=True)
-    return structure.unflatten([it if it.shape[1:] == shape else _padded_or_cut(it, shape) for it, shape in pairs])
+    changed = [it if it.shape[1:] == shape else _padded_or_cut(it, shape) for it, shape in pairs]
+    return jax.tree.unflatten(structure, changed)
 
 
 @functools.partial(jax.jit, static_argnums=1)
