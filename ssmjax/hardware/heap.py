@@ -27,7 +27,7 @@ def keep_freed_memory() -> None:
     global _is_tuned
     if platform.libc_ver()[0] != "glibc" or any(name.startswith("MALLOC_") for name in os.environ):
         return
-    for setting, value in ((_MMAP_MAX, 0), (_TRIM_THRESHOLD, 2**31 - 1), (_ARENA_MAX, 1)):
+    for setting, value in ((_MMAP_MAX, 0), (_TRIM_THRESHOLD, -1), (_ARENA_MAX, 1)):
         ctypes.CDLL(None).mallopt(setting, value)
     _is_tuned = True
 

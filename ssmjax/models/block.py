@@ -1,6 +1,7 @@
 """One block of a stack: a mixer and perhaps an MLP, each with a norm before it and a sum after it."""
 
 import functools
+import itertools
 import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -18,7 +19,7 @@ from ssmjax.models.layers import Noise, dense, dropout, sown_values
 from ssmjax.models.mixers.base import Mixer, Stream
 from ssmjax.models.mixers.survey import Survey, survey
 from ssmjax.models.parameters import taps, with_role
-from ssmjax.ops.defaults import Defaults, defaults
+from ssmjax.ops.defaults import Defaults, defaults, on_cpu
 from ssmjax.ops.matrix.recurrence import MatrixCall
 from ssmjax.ops.products import keeping_bf16, plain, stored
 from ssmjax.ops.segments import Segments
@@ -135,17 +136,20 @@ class Block:
 def recomputing(pattern: Sequence[Callable], x: Stream, layers: list[Layer]) -> tuple[Stream, list[State]]:
     """Run the blocks so that the backward pass computes each again. `pattern` is the blocks that repeat.
 
-    The repeats are a loop: unrolled, XLA's CPU compiler merges the recomputation away and saves nothing.
+    On a CPU the repeats are a loop: unrolled, its compiler merges the recomputation away and saves nothing.
+    Elsewhere they are unrolled, because a loop needs a stacked copy of all the weights.
     """
     period = len(pattern)
 
     def repeat(x: Stream, group: list[Layer]) -> tuple[Stream, list[State]]:
         states = []
-        for run, layer in zip(pattern, group, strict=False):
-            x, state, _ = jax.checkpoint(run, prevent_cse=period > 1)(x, layer)
+        for run, layer in zip(itertools.cycle(pattern), group, strict=False):
+            x, state, _ = jax.checkpoint(run, prevent_cse=period > 1 or not on_cpu())(x, layer)
             states.append(state)
         return x, states
 
+    if not on_cpu():
+        return repeat(x, layers)
     groups = [layers[start : start + period] for start in range(0, len(layers) - period + 1, period)]
     x, stacked = jax.lax.scan(repeat, x, jax.tree.map(lambda *each: jnp.stack(each), *groups))
     states = [state for n in range(len(groups)) for state in jax.tree.map(operator.itemgetter(n), stacked)]

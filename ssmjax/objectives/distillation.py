@@ -27,7 +27,7 @@ from ssmjax.ops.losses import Mean, cross_entropy, divergence, in_chunks, mean
 from ssmjax.settings.schema import Precision, StageSettings
 from ssmjax.settings.validation import Natural
 
-_LOGITS_AT_ONCE = 2**24  # of each model
+_LOGITS_AT_ONCE = 2**25  # of each model
 
 # While one caller holds a teacher, the others get that one.
 _teachers: weakref.WeakValueDictionary[tuple[str, str], Any] = weakref.WeakValueDictionary()
