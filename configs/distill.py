@@ -27,6 +27,6 @@ def get_config() -> ConfigDict:
     config.samples = {"tokens": 0}
     config.stages = [
         stage("blocks", 200, 0.035, 0.02, evaluated_batches=0),
-        stage("logits", 300, 0.003, 0.003, adapt=["block_*.mixer"], adapter_rank=8, evaluated_batches=4),
+        stage("logits", 300, 0.002, 0.003, adapt=["block_*.mixer"], adapter_rank=8, evaluated_batches=4),
     ]
     return config

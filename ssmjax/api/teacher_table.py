@@ -37,6 +37,8 @@ SHARE_OF_BUDGET = 0.2
 
 _FILE = "teacher_table.json"
 _MOST_ROWS = 64
+_SHORTEST_ROW = 1024
+_NEEDLE_LENGTHS = (1000, 4000)  # about that of the rows of training, and far beyond it
 _LONGEST_STATE = 8192  # tokens, after which the state's bytes are counted
 _GUESSES = 16  # the last positions of a needle, which alone get logits. No secret has more tokens
 _GOLDEN = (5**0.5 - 1) / 2  # its multiples are evenly spread, however many are taken
@@ -109,13 +111,11 @@ class _Scores:
         self._models = models
         self._text = np.asarray(text, np.int32)
         self._known_tokens = student.tokenizer.vocabulary_size
-        self.window = max(0, min(student.window, len(text) - 1))
+        self.window = max(0, min(max(student.window, _SHORTEST_ROW), longest, len(text) - 1))
         self._losses: list[list[np.ndarray]] = []  # by row and model: the KL and the loss
 
-        # Within the rows of training, and far beyond them.
-        short = student.window // 1000 * 1000 or student.window
         self._needles: dict[int, list[Needle]] = {}
-        for length in sorted({min(short, longest), min(4 * short, longest)}):
+        for length in sorted({min(it, longest) for it in _NEEDLE_LENGTHS}):
             try:
                 haystack = Haystack(self._text, student.tokenizer, [length], reporter)
                 self._needles[length] = [haystack.needle(length, number) for number in range(NEEDLES_A_LENGTH)]

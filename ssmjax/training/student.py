@@ -1,6 +1,7 @@
 """`--swap`: a run starts as its teacher, with another mixer in place of some of its attention."""
 
 import dataclasses
+import functools
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, cast
 
@@ -10,7 +11,7 @@ from ssmjax import arrays
 from ssmjax.arrays import Params
 from ssmjax.data.mixture import load_mixture
 from ssmjax.errors import UserError, blaming_data
-from ssmjax.inference.blockwise import Blockwise
+from ssmjax.inference.blockwise import Blockwise, with_windows
 from ssmjax.inference.recall_need import recall_needs
 from ssmjax.inference.trained import TrainedModel
 from ssmjax.models import growing
@@ -31,8 +32,8 @@ from ssmjax.training.warm_start import with_model_of
 NEW = "new"  # in a stage's `train`: the weights that the teacher lacks
 
 _KEPT_SHARE = 2 / 15  # of the blocks, which keep their attention unless a count is given
-_SINK_MAKERS = 2
-_SAMPLE_ROWS = 8
+_PROBING_WINDOW = 64
+_SAMPLE_ROWS = 6
 _SAMPLE_LENGTH = 512
 _OPTIONS = "model.mixer_options."
 
@@ -77,31 +78,38 @@ def new_student(
     candidates = [number for number, name in enumerate(model.block_mixers()) if name == "attention"]
     _check(swap, candidates, teacher, changes)
     count = swap.blocks_among(len(candidates), model.depth)
-    settings = _within_context(settings, model, changes)
+    swapping = functools.partial(_with_swapped, teacher=teacher, mixer=swap.mixer, changes=changes)
+    # Building it finds mistakes in the mixer and its options before any slow work.
+    everywhere = cast(Stack, build_model(swapping(settings, set(candidates)), 1))
+    has_window = isinstance(everywhere.built_mixers()[candidates[0]], Attention)
+    settings = _with_row_length(settings, model, has_window, changes)
 
     keeping = len(candidates) - count
     kept = [candidates[(n + 1) * len(candidates) // keeping - 1] for n in range(keeping)]
-    if stored and len(names := stored.settings["model"].get("mixers", ())) == model.depth:
-        kept = [number for number in candidates if names[number] == "attention"]
-    with_student = _with_swapped(settings, teacher, swap.mixer, set(candidates) - set(kept), changes)
-    student = cast(Stack, build_model(with_student, 1))  # which finds mistakes in the mixer before any slow work
     if stored:
-        return with_student, {}
+        if len(names := stored.settings["model"].get("mixers", ())) == model.depth:
+            kept = [number for number in candidates if names[number] == "attention"]
+        return swapping(settings, set(candidates) - set(kept)), {}
 
-    rows = _sample(with_student, teacher, reporter)
+    rows = _sample(settings, teacher, reporter)
     running = Blockwise.of(model, teacher.params)
+    drawn = draw(everywhere.plan(), settings.seed, arrays.unflatten(_kept_weights(teacher, everywhere)))
+    started = drawn if has_window else _started(everywhere, drawn, teacher, running, rows, reporter)
     why = "evenly spaced"
     if kept and settings.swap_choice == "recall":
-        mixer = student.built_mixers()[swapped_blocks(model, student)[0]]
-        # The first blocks make the sink that later attention rests on. Another kind of mixer would spoil it.
-        first = [] if isinstance(mixer, Attention) else candidates[: min(_SINK_MAKERS, keeping // 4)]
-        needs = recall_needs(running, candidates[len(first) :], rows, reporter)
-        kept = first + sorted(sorted(needs, key=needs.__getitem__)[count:])
-        why = "which need it most for recall" + ", or make the sink" * bool(first)
-        with_student = _with_swapped(settings, teacher, swap.mixer, set(candidates) - set(kept), changes)
+        # A short window shows a need that the real one would show only in a longer text.
+        short = min(_PROBING_WINDOW, max(1, rows.shape[1] // 8))
+        changed = with_windows(running, candidates, short) if has_window else Blockwise.of(everywhere, started)
+        needs = recall_needs(running, changed, candidates, rows, reporter)
+        kept = sorted(sorted(candidates, key=needs.__getitem__)[count:])
+        why = "which need it most"
     remaining = f"Attention stays in blocks {', '.join(map(str, kept))}, {why}." if kept else "No attention stays."
     reporter.note(f"{count} of {model.depth} blocks get {short_name(swap.mixer)}. {remaining}")
-    return with_student, _first_weights(with_student, teacher, running, rows, reporter)
+
+    if settings.swap_start == "random":
+        started = draw(everywhere.plan(), settings.seed, arrays.split(drawn, _mixer_weights(everywhere, candidates))[1])
+    weights = started | {f"block_{number}": teacher.params[f"block_{number}"] for number in kept}
+    return swapping(settings, set(candidates) - set(kept)), weights
 
 
 def _check(swap: Swap, candidates: Sequence[int], teacher: TrainedModel, changes: Mapping[str, Any]) -> None:
@@ -119,17 +127,20 @@ def _may_differ(key: str) -> bool:
     return key.split(".")[1] in ("mixer_options", "dropout")
 
 
-def _within_context(settings: Settings, teacher: Stack, changes: Mapping[str, Any]) -> Settings:
-    limit = teacher.context_limit()
-    if not any(key.endswith("seq_len") for key in changes):
-        stages = (dataclasses.replace(it, seq_len=min(it.seq_len, limit or it.seq_len)) for it in settings.stages)
-        settings = dataclasses.replace(settings, stages=tuple(stages))
-    teacher.check_window(max(stage.seq_len for stage in settings.stages))
-    return settings
+def _with_row_length(settings: Settings, teacher: Stack, has_window: bool, changes: Mapping[str, Any]) -> Settings:
+    """Only the tokens beyond a window teach anything. Without one, more steps of shorter rows teach more."""
+    stages = []
+    for stage in settings.stages:
+        if not {"seq_len", f"stages.{stage.name}.seq_len"} & changes.keys():
+            length = stage.seq_len if has_window else max(1, stage.seq_len // 2)
+            stage = dataclasses.replace(stage, seq_len=min(length, teacher.context_limit() or length))
+        teacher.check_window(stage.seq_len)
+        stages.append(stage)
+    return dataclasses.replace(settings, stages=tuple(stages))
 
 
 def _with_swapped(
-    settings: Settings, teacher: TrainedModel, mixer: str, blocks: set[int], changes: Mapping[str, Any]
+    settings: Settings, blocks: set[int], teacher: TrainedModel, mixer: str, changes: Mapping[str, Any]
 ) -> Settings:
     names = [mixer if number in blocks else name for number, name in enumerate(teacher.model.block_mixers())]
     own: dict[str, Any] = {"model.mixers": names[:1] if len(set(names)) == 1 else names}
@@ -149,7 +160,7 @@ def _with_swapped(
 
 
 def _sample(settings: Settings, teacher: TrainedModel, reporter: Reporter) -> np.ndarray:
-    """Rows from all over the training text. They do not depend on the seed, so a sweep's seeds swap the same blocks."""
+    """Rows from all over the training text. They do not depend on the seed."""
     with blaming_data():
         sources = [it.corpus.train for it in load_mixture(settings.data, Quiet(reporter), teacher.tokenizer)]
     length = min(_SAMPLE_LENGTH, settings.stages[0].seq_len, *map(len, sources))
@@ -161,28 +172,24 @@ def _sample(settings: Settings, teacher: TrainedModel, reporter: Reporter) -> np
     return np.array(rows, np.int32)
 
 
-def _first_weights(
-    settings: Settings, teacher: TrainedModel, running: Blockwise, rows: np.ndarray, reporter: Reporter
+def _kept_weights(teacher: TrainedModel, student: Stack) -> dict[str, np.ndarray]:
+    """Those of the teacher that the student has too. A kind of attention keeps those of its mixers."""
+    return growing.transfer(teacher.params, teacher.model, student).kept
+
+
+def _started(
+    student: Stack, drawn: Params, teacher: TrainedModel, running: Blockwise, rows: np.ndarray, reporter: Reporter
 ) -> Params:
-    student = cast(Stack, build_model(settings, 1))
+    """With each new mixer started from the attention that it replaces."""
     blocks = swapped_blocks(running.model, student)
-    found = growing.transfer(teacher.params, teacher.model, student)
-    plan = student.plan()
-    in_mixers = _mixer_weights(student, blocks)
-    if settings.swap_start == "random":
-        return draw(plan, settings.seed, arrays.split(arrays.unflatten(found.kept), in_mixers)[1])
-    weights = draw(plan, settings.seed, arrays.unflatten(found.kept))
-    if found.kept.keys() & in_mixers:  # a kind of attention, which has the teacher's weights as they are
-        return weights
+    weights = dict(drawn)
+    streams = running.inputs(rows, with_first_tokens(rows.shape))
     with reporter.task("starting the mixers", len(blocks)) as advance:
-        for number, stream in zip(
-            range(max(blocks) + 1), running.inputs(rows, with_first_tokens(rows.shape)), strict=False
-        ):
+        for number, stream in zip(range(max(blocks) + 1), streams, strict=False):
             if number in blocks:
                 part = f"block_{number}"
-                weights[part] = started_from_attention(
-                    student, weights[part], running.model, teacher.params[part], number, stream
-                )
+                theirs = teacher.params[part]
+                weights[part] = started_from_attention(student, drawn[part], running.model, theirs, number, stream)
                 advance(1)
     return weights
 
@@ -198,7 +205,7 @@ def with_taught_stages(settings: Settings, teacher: TrainedModel, changes: Mappi
     blocks = swapped_blocks(cast(Stack, teacher.model), student)
     if not blocks:
         raise UserError("This model has the teacher's mixers. Leave --init-from out, or give it a student.")
-    kept = growing.transfer(teacher.params, teacher.model, student).kept if settings.swap_start == "teacher" else {}
+    kept = _kept_weights(teacher, student) if settings.swap_start == "teacher" else {}
     new = [name for name in _mixer_weights(student, blocks) if name not in kept]
     size = _matrix_size(teacher)
     stages = []

@@ -11,7 +11,7 @@ import pytest
 
 import ssmjax
 from ssmjax import UserError, arrays
-from ssmjax.inference.blockwise import Blockwise
+from ssmjax.inference.blockwise import Blockwise, with_windows
 from ssmjax.inference.recall_need import recall_needs
 from ssmjax.models.caches import state_bytes
 from ssmjax.objectives import distillation
@@ -82,7 +82,7 @@ def test_the_only_block_whose_attention_counts_is_the_one_that_keeps_it(teacher,
     muted = {f"block_{n}": {"attention_output": theirs.params[f"block_{n}"]["attention_output"] / 5000} for n in (0, 2)}
     theirs = theirs.with_params(arrays.merge(theirs.params, muted))
     running = Blockwise.of(theirs.model, theirs.params)
-    needs = recall_needs(running, range(3), TOKENS, ssmjax.Reporter())
+    needs = recall_needs(running, with_windows(running, range(3), 2), range(3), TOKENS, ssmjax.Reporter())
     assert needs[1] > 50 * max(needs[0], needs[2])
     path = theirs.save(tmp_path / "teacher")
     assert start(path, corpus, "window_state").experiment.model.mixers == ("window_state", "attention", "window_state")
@@ -112,19 +112,19 @@ def test_a_student_learns_and_its_table_agrees_with_eval(finished, teacher):
     theirs, ours, stateless, windowed = table["models"]
     assert theirs["kl"] == pytest.approx(0, abs=1e-6)
     assert ours["kl"] < 0.9 * stateless["kl"]
-    assert table["tokens"] == 288  # every whole window of the 300 held-out tokens
+    assert table["tokens"] == 256  # every whole context of the 300 held-out tokens
     student = ssmjax.load(finished.run)
-    text = student.read_held_out().tokens[:289].astype(np.int32)
+    text = student.read_held_out().tokens[:257].astype(np.int32)
     for row, trained in [(theirs, ssmjax.load(teacher, precision="fp32")), (ours, student)]:
-        logits, _ = jax.jit(trained.model)(trained.params, text[:-1].reshape(-1, 32))
-        loss = float(ssmjax.cross_entropy(logits, text[1:].reshape(-1, 32)).mean())
+        logits, _ = jax.jit(trained.model)(trained.params, text[:-1].reshape(-1, 128))
+        loss = float(ssmjax.cross_entropy(logits, text[1:].reshape(-1, 128)).mean())
         assert row["loss"] == pytest.approx(loss, abs=1e-4)
         assert row["state_bytes"] == state_bytes(trained.model, 128)
     a_token = 2 * 2 * 8 * 4  # in the two swapped blocks
     assert 0 <= windowed["state_bytes"] - ours["state_bytes"] < a_token
     assert stateless["state_bytes"] < ours["state_bytes"] < theirs["state_bytes"]
     assert all(row["decoding_tokens_per_second"] > 0 for row in table["models"])
-    assert ours["needles"] == {"128": {"found": 0, "of": 20}}  # 32 tokens cannot hold one
+    assert ours["needles"] == {"128": {"found": 0, "of": 20}}
     assert json.loads((finished.run / "teacher_table.json").read_text()) == table
 
 
