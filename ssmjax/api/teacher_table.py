@@ -41,6 +41,7 @@ _SHORTEST_ROW = 1024
 _NEEDLE_LENGTHS = (1000, 4000)  # about that of the rows of training, and far beyond it
 _LONGEST_STATE = 8192  # tokens, after which the state's bytes are counted
 _GUESSES = 16  # the last positions of a needle, which alone get logits. No secret has more tokens
+_NOT_COMPILING = 0.25  # about this share of a first turn
 _GOLDEN = (5**0.5 - 1) / 2  # its multiples are evenly spread, however many are taken
 
 
@@ -137,7 +138,7 @@ class _Scores:
                     return
                 chosen, start = min(ready, key=spent.__getitem__), time.monotonic()
                 turns[chosen].pop()()
-                latest[chosen] = time.monotonic() - start
+                latest[chosen] = (time.monotonic() - start) * (1 if spent[chosen] else _NOT_COMPILING)
                 spent[chosen] += latest[chosen]
                 advance(1)
 
@@ -153,9 +154,11 @@ class _Scores:
 
     def _score_needle(self, length: int) -> None:
         needle = self._needles[length][len(self._found[length])]
+        # Padded at its end, a short one needs no programs but those of the rows.
+        tokens = np.pad(needle.tokens[:-1], (0, max(0, self.window - length + 1))).astype(np.int32)
         found = []
         for it in self._models:
-            features = it.features(it.embed(needle.tokens[None, :-1].astype(np.int32)))[:, -_GUESSES:]
+            features = it.features(it.embed(tokens[None]))[:, length - 1 - _GUESSES : length - 1]
             logits = np.asarray(_logits(self._models[0].model, it.ends, features))[0, :, : self._known_tokens]
             found.append(np.array_equal(logits.argmax(axis=-1)[-len(needle.secret) :], needle.secret))
         self._found[length].append(found)

@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import math
 import os
 import time
 from collections.abc import Mapping, Sequence
@@ -33,6 +32,8 @@ from ssmjax.training.resolving import Start, prepare_to_resume, resolve, setting
 from ssmjax.training.resuming import last_checkpoint
 from ssmjax.training.running import Summary, announce, run_stages
 from ssmjax.training.stopping import Stop
+
+_LEAST_TABLE_SECONDS = 120  # without a budget
 
 
 def train(
@@ -150,8 +151,11 @@ def _with_teacher_table(summary: Summary, folder: RunFolder, reporter: Reporter)
     if not settings.swap:
         return summary
     started = time.monotonic()
-    ledger = Ledger.read(folder.path)
-    table = teacher_table(folder, budget_seconds(settings) - ledger.seconds if ledger else math.inf, reporter)
+    if ledger := Ledger.read(folder.path):
+        seconds = budget_seconds(settings) - ledger.seconds
+    else:
+        seconds = max(_LEAST_TABLE_SECONDS, SHARE_OF_BUDGET * sum(it["seconds"] for it in summary.stages.values()))
+    table = teacher_table(folder, seconds, reporter)
     return dataclasses.replace(summary, teacher_table=table, seconds=summary.seconds + time.monotonic() - started)
 
 

@@ -207,7 +207,7 @@ def test_every_option_that_names_an_output_is_checked(machine):
         return found.union(*map(path_options, getattr(command, "commands", {}).values()))
 
     inputs = {"--data", "--val-data", "--init-from", "--task", "--manifold", "--base", "--latent", "--adapter"}
-    inputs |= {"--test-data", "--rare-in", "--tools"}
+    inputs |= {"--test-data", "--rare-in", "--tools", "--teacher"}
     outputs = {it for it in path_options(typer.main.get_command(app)) if it.startswith("--")} - inputs
     assert "--out" in outputs
     for option in outputs:
