@@ -2,8 +2,8 @@
 
     python benchmarks/constant_memory.py RUN TEXT [--lengths 1000 8000 32000]
 
-The text is read once. Decoding then goes on from each length in turn. The loss is that of the 500 tokens before each length,
-beside the loss of the same tokens when only the 500 before those were read.
+The text is read once. Decoding then goes on from each length in turn. The loss is that of the 500 tokens before
+each length, beside the loss of the same tokens when only the 500 before those were read.
 """
 
 import argparse
