@@ -13,12 +13,13 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
+from ssmjax import arrays
 from ssmjax.api.load import load
 from ssmjax.arrays import Params
 from ssmjax.data.needles import Haystack, Needle
 from ssmjax.errors import UserError
 from ssmjax.inference.blockwise import Blockwise, with_windows
-from ssmjax.inference.needles import NEEDLES_A_LENGTH
+from ssmjax.inference.needles import GUESSES, NEEDLES_A_LENGTH
 from ssmjax.inference.timing import decoding_speed
 from ssmjax.inference.trained import TrainedModel
 from ssmjax.models.caches import state_bytes
@@ -40,7 +41,6 @@ _MOST_ROWS = 64
 _SHORTEST_ROW = 1024
 _NEEDLE_LENGTHS = (1000, 4000)  # about that of the rows of training, and far beyond it
 _LONGEST_STATE = 8192  # tokens, after which the state's bytes are counted
-_GUESSES = 16  # the last positions of a needle, which alone get logits. No secret has more tokens
 _NOT_COMPILING = 0.25  # about this share of a first turn
 _GOLDEN = (5**0.5 - 1) / 2  # its multiples are evenly spread, however many are taken
 
@@ -58,9 +58,16 @@ def teacher_table(folder: RunFolder, seconds: float, reporter: Reporter) -> dict
         return kept
     student = load(folder.path, reporter=reporter)
     teacher = load_teacher(teacher_path(student.settings), student.model.precision)
+    if arrays.digest({"teacher": teacher.params}) not in folder.manifest().hashes.values():
+        raise UserError(
+            f"The student is saved, but its teacher {teacher} has changed. For the table, give `ssmjax resume` the "
+            "former one with --teacher."
+        )
     contenders = _contenders(teacher, student)
     length = min(_LONGEST_STATE, teacher.model.context_limit() or _LONGEST_STATE)
-    rows = [{"model": it.name, **_costs(it.running, student, teacher, length)} for it in contenders]
+    rows = [
+        {"model": it.name, **_costs(it.running, student, length)} for it in contenders
+    ]  # before they fill the device
     text = student.read_held_out().tokens
     scores = _Scores([it.running for it in contenders], student, text, length, reporter)
     scores.fill(deadline, reporter)
@@ -76,14 +83,14 @@ def teacher_table(folder: RunFolder, seconds: float, reporter: Reporter) -> dict
 
 
 def _contenders(teacher: TrainedModel, student: TrainedModel) -> list[Contender]:
-    theirs = Blockwise.of(cast(Stack, teacher.model), teacher.params)
-    ours = Blockwise.of(cast(Stack, student.model), student.params)
+    theirs = Blockwise(cast(Stack, teacher.model), teacher.params)
+    ours = Blockwise(cast(Stack, student.model), student.params, sharing=theirs)
     blocks = swapped_blocks(theirs.model, ours.model)
     mixer = ours.model.built_mixers()[blocks[0]]
     if isinstance(mixer, Attention) and mixer.window:
         stateless = with_windows(ours, blocks, mixer.window, mixer.sinks)
     else:
-        stateless = dataclasses.replace(ours, forgetful=blocks)
+        stateless = dataclasses.replace(ours, sharing=ours, forgetful=blocks)
 
     # A window's bytes rise in equal steps. The baseline gets the first size that has no fewer than the student.
     one, two = (state_bytes(with_windows(theirs, blocks, size).model, _LONGEST_STATE) for size in (1, 2))
@@ -96,10 +103,10 @@ def _contenders(teacher: TrainedModel, student: TrainedModel) -> list[Contender]
     ]
 
 
-def _costs(running: Blockwise, student: TrainedModel, teacher: TrainedModel, length: int) -> dict[str, Any]:
+def _costs(running: Blockwise, student: TrainedModel, length: int) -> dict[str, Any]:
     if running.forgetful:  # that is a test of the student, and no model that could be run
         return {"state_bytes": None, "decoding_tokens_per_second": None}
-    trained = TrainedModel(running.model, running.params, student.tokenizer, student.settings, student.progress)
+    trained = TrainedModel(running.model, running.stored, student.tokenizer, student.settings, student.progress)
     return {"state_bytes": state_bytes(running.model, length), "decoding_tokens_per_second": decoding_speed(trained)}
 
 
@@ -158,7 +165,7 @@ class _Scores:
         tokens = np.pad(needle.tokens[:-1], (0, max(0, self.window - length + 1))).astype(np.int32)
         found = []
         for it in self._models:
-            features = it.features(it.embed(tokens[None]))[:, length - 1 - _GUESSES : length - 1]
+            features = it.features(it.embed(tokens[None]))[:, length - 1 - GUESSES : length - 1]
             logits = np.asarray(_logits(self._models[0].model, it.ends, features))[0, :, : self._known_tokens]
             found.append(np.array_equal(logits.argmax(axis=-1)[-len(needle.secret) :], needle.secret))
         self._found[length].append(found)

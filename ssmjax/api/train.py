@@ -135,12 +135,15 @@ def _run(start: Start, folder: RunFolder, callback: Callback, server: Any, stop:
 def _say_where_it_runs(experiment: Experiment) -> None:
     from ssmjax.convert.hf.families import fit  # slow to import
 
-    if (found := fit(experiment.model)).family:
-        experiment.reporter.note(f"This student will export to transformers, as a {found.family.model_type}.")
+    if family := fit(experiment.model).family:
+        experiment.reporter.note(f"This student will export to transformers, as a {family.model_type}.")
     else:
         experiment.reporter.note(
-            f"Only ssmjax will run this student, because it {found.reason}. {found.remedy}".strip()
+            "Only ssmjax will run this student: transformers and llama.cpp have no such model. "
+            "They do run a Llama's student with --swap mamba2."
         )
+    if len(experiment.held_out.tokens) < 2:
+        experiment.reporter.warn("No text is held out, so the last table will have no scores. Give --val-data.")
 
 
 def _with_teacher_table(summary: Summary, folder: RunFolder, reporter: Reporter) -> Summary:
@@ -149,6 +152,9 @@ def _with_teacher_table(summary: Summary, folder: RunFolder, reporter: Reporter)
         return summary
     settings = build(Settings, folder.manifest().settings)
     if not settings.swap:
+        return summary
+    if jax.process_count() > 1:  # the others would not wait for it
+        reporter.note(f"For the table beside the teacher, run `ssmjax resume {folder.path}` in one process.")
         return summary
     started = time.monotonic()
     if ledger := Ledger.read(folder.path):

@@ -22,12 +22,21 @@ from ssmjax.ops.segments import Segments
 @dataclass(frozen=True, eq=False)
 class Blockwise:
     model: Stack
-    params: Params  # on the device
+    stored: Params  # on the host
+    sharing: "Blockwise | None" = None  # any weight that equals one of that model's is on the device only once
     forgetful: Collection[int] = ()  # the blocks that remember nothing from one token to the next
 
-    @classmethod
-    def of(cls, model: Stack, params: Params) -> "Blockwise":
-        return cls(model, jax.device_put(in_bf16(model, params) if model.precision == "bf16" else params))
+    @functools.cached_property
+    def params(self) -> Params:
+        """On the device."""
+        own, same = arrays.flatten(self.stored), {}
+        if self.sharing:
+            theirs = arrays.flatten(self.sharing.stored)
+            placed = arrays.flatten(self.sharing.params)
+            same = {name: placed[name] for name in own.keys() & theirs if np.array_equal(own[name], theirs[name])}
+        rest = arrays.split(self.stored, same)[1]
+        rest = in_bf16(self.model, rest) if self.model.precision == "bf16" else rest
+        return arrays.merge(jax.device_put(rest), arrays.unflatten(same))
 
     def embed(self, tokens: Int[np.ndarray, "batch time"]) -> Stream:
         return _embed(self.model, self.params["embedding"], tokens)
@@ -69,7 +78,7 @@ def with_windows(
     }
     names = tuple("sliding_window" if number in blocks else name for number, name in enumerate(model.block_mixers()))
     windowed = dataclasses.replace(model, mixers=names, mixer_options=model.mixer_options | {"sliding_window": options})
-    return Blockwise(windowed, arrays.split(running.params, arrays.flatten(windowed.plan()))[0])
+    return Blockwise(windowed, arrays.split(running.stored, arrays.flatten(windowed.plan()))[0], sharing=running)
 
 
 @functools.partial(jax.jit, static_argnums=0)

@@ -21,7 +21,7 @@ from ssmjax.reporting import Reporter
 
 NEEDLES_A_LENGTH = 20
 
-_GUESSES = 16  # the last positions of a piece, which alone get logits. No secret has more tokens
+GUESSES = 16  # the last positions of a piece, which alone get logits. No secret has more tokens
 
 Outcome = tuple[float, int, bool]  # a needle's depth and distance, and whether it was found
 
@@ -68,7 +68,7 @@ def _read(
     model: LanguageModel, known_tokens: int, params: Params, tokens: Array, length: Array, state: State
 ) -> tuple[Array, Array, State]:
     features, state = model.features(params, tokens, state, lengths=length[None])
-    last = jnp.maximum(length - _GUESSES + jnp.arange(_GUESSES), 0)
+    last = jnp.maximum(length - GUESSES + jnp.arange(GUESSES), 0)
     logits = model.logits(params, features[:, last])[0, :, :known_tokens]
     return logits.argmax(axis=-1), jnp.isfinite(logits.max(axis=-1)).all(), state
 

@@ -24,6 +24,8 @@ _LARGEST = {"depth": 2**12, "width": 2**20, "expansion": 2**10} | dict.fromkeys(
 
 def build_model(settings: Settings, vocabulary_size: int) -> LanguageModel:
     """`vocabulary_size` is the tokenizer's. The settings may ask for more rows than that, as padding."""
+    if "name" not in settings.model and settings.swap:
+        raise UserError("This recipe's model is made from its teacher as it trains. Train it, and use that run here.")
     if "name" not in settings.model:
         raise UserError("This recipe has no model of its own. Give --init-from the run whose model it is to train.")
     for name in settings.model.keys() & _OF_THE_RUN:

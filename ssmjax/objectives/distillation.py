@@ -41,7 +41,8 @@ def load_teacher(path: str, precision: Precision) -> "ssmjax.TrainedModel":
         return _teachers.get(key) or _teachers.setdefault(key, ssmjax.load(path, precision=key[1]))
     except UserError as error:
         raise UserError(
-            f"The teacher cannot be opened. {error} If it has moved, give its place with --teacher."
+            f"The teacher cannot be opened. {error} Give that with --teacher; a model from the hub needs "
+            "`ssmjax import hf` first."
         ) from error
 
 

@@ -1,5 +1,6 @@
 """Builds the objective that a stage names."""
 
+from ssmjax.errors import UserError
 from ssmjax.objectives import dlm
 from ssmjax.objectives.chat import Chat
 from ssmjax.objectives.contract import Objective
@@ -26,4 +27,7 @@ OBJECTIVES: dict[str, type[Objective]] = {
 
 def build_objective(stage: StageSettings) -> Objective:
     prefix = f"stages.{stage.name}.objective"
+    kind = OBJECTIVES.get(stage.objective.get("name", ""))
+    if kind and "teacher" in stage.objective and not hasattr(kind, "teacher"):
+        raise UserError(f"Stage {stage.name} has no use for --teacher. Train distill, or set objective=match_logits.")
     return plugins.create(Objective, stage.objective, OBJECTIVES, prefix)  # type: ignore[type-abstract]

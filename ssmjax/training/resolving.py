@@ -78,23 +78,25 @@ class Request:
         settings = self.settings
         tokenizer = None
         weights: Params = {}
+        teacher = load_teacher(student.teacher_path(settings), settings.precision) if settings.swap else None
+        if teacher and not source:
+            self._check_trust()
+            settings, weights = student.new_student(settings, teacher, self.changes, self.stored, reporter)
+            tokenizer = teacher.tokenizer
+        elif teacher and source:
+            if "swap" in self.changes:
+                raise UserError("--init-from brings its own mixers. Leave out either it or --swap.")
+            settings = student.with_row_lengths(settings, teacher.model, source.model, self.changes)
         if source:
             settings, tokenizer, weights = warm_start(settings, source, self.changes, reporter)
-        if settings.swap:
-            teacher = load_teacher(student.teacher_path(settings), settings.precision)
-            if not source:
-                self._check_trust()
-                settings, weights = student.new_student(settings, teacher, self.changes, self.stored, reporter)
-                tokenizer = teacher.tokenizer
-            elif "swap" in self.changes:
-                raise UserError("--init-from brings its own mixers. Leave out either it or --swap.")
-            settings = student.with_taught_stages(settings, teacher, self.changes)
+        if teacher:
+            settings = student.with_taught_stages(settings, teacher)
         experiment = _experiment(settings, tokenizer, reporter, self.stored)
-        if not settings.swap:
+        if not teacher:
             whole_recipe = recipes.load_recipe(self.recipe, {})
             untrained.check_stages(settings, whole_recipe, experiment.model, tuple(weights), reporter)
         parents = {part: arrays.digest(values) for part, values in weights.items()}
-        if settings.swap and self.stored and not source:
+        if teacher and self.stored and not source:  # its first weights were not made again
             parents = self.stored.parents
         manifest = experiment.manifest(self.name, parents)
         manifest = dataclasses.replace(manifest, built_in_recipe=self.recipe if self.is_built_in else None)

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, cast
 
@@ -17,7 +18,7 @@ from ssmjax.inference.trained import TrainedModel
 from ssmjax.models import growing
 from ssmjax.models.from_attention import started_from_attention, with_first_tokens
 from ssmjax.models.mixers.attention import Attention
-from ssmjax.models.mixers.registry import option_types, short_name
+from ssmjax.models.mixers.registry import MIXERS, option_types, short_name
 from ssmjax.models.parameters import draw
 from ssmjax.models.registry import build_model
 from ssmjax.models.stack import Stack
@@ -25,7 +26,7 @@ from ssmjax.objectives.distillation import MatchBlocks
 from ssmjax.objectives.registry import build_objective
 from ssmjax.reporting import Quiet, Reporter
 from ssmjax.runs.manifest import Manifest
-from ssmjax.settings import recipes
+from ssmjax.settings import plugins, recipes
 from ssmjax.settings.schema import Settings, StageSettings
 from ssmjax.training.warm_start import with_model_of
 
@@ -82,7 +83,7 @@ def new_student(
     # Building it finds mistakes in the mixer and its options before any slow work.
     everywhere = cast(Stack, build_model(swapping(settings, set(candidates)), 1))
     has_window = isinstance(everywhere.built_mixers()[candidates[0]], Attention)
-    settings = _with_row_length(settings, model, has_window, changes)
+    settings = with_row_lengths(settings, model, everywhere, changes)
 
     keeping = len(candidates) - count
     kept = [candidates[(n + 1) * len(candidates) // keeping - 1] for n in range(keeping)]
@@ -92,18 +93,21 @@ def new_student(
         return swapping(settings, set(candidates) - set(kept)), {}
 
     rows = _sample(settings, teacher, reporter)
-    running = Blockwise.of(model, teacher.params)
-    drawn = draw(everywhere.plan(), settings.seed, arrays.unflatten(_kept_weights(teacher, everywhere)))
+    running = Blockwise(model, teacher.params)
+    # Not by the seed, so that all seeds of a sweep swap the same blocks.
+    drawn = draw(everywhere.plan(), 0, arrays.unflatten(_kept_weights(teacher, everywhere)))
     started = drawn if has_window else _started(everywhere, drawn, teacher, running, rows, reporter)
     why = "evenly spaced"
     if kept and settings.swap_choice == "recall":
         # A short window shows a need that the real one would show only in a longer text.
         short = min(_PROBING_WINDOW, max(1, rows.shape[1] // 8))
-        changed = with_windows(running, candidates, short) if has_window else Blockwise.of(everywhere, started)
+        changed = (
+            with_windows(running, candidates, short) if has_window else Blockwise(everywhere, started, sharing=running)
+        )
         needs = recall_needs(running, changed, candidates, rows, reporter)
         kept = sorted(sorted(candidates, key=needs.__getitem__)[count:])
-        why = "which need it most"
-    remaining = f"Attention stays in blocks {', '.join(map(str, kept))}, {why}." if kept else "No attention stays."
+        why = "by their need of it"
+    remaining = f"Blocks that keep attention, {why}: {', '.join(map(str, kept))}." if kept else "No attention stays."
     reporter.note(f"{count} of {model.depth} blocks get {short_name(swap.mixer)}. {remaining}")
 
     if settings.swap_start == "random":
@@ -119,22 +123,29 @@ def _check(swap: Swap, candidates: Sequence[int], teacher: TrainedModel, changes
         raise UserError("--swap attention would change nothing. Name another mixer, such as window_state or deltanet.")
     if key := next((key for key in ("data.tokenizer", "data.add_tokens") if key in changes), None):
         raise UserError(f"A student has its teacher's tokenizer. Leave {key} out.")
-    if key := next((key for key in changes if key.startswith("model.") and not _may_differ(key)), None):
+    if key := next((key for key in arrays.flatten(changes) if key.startswith("model.") and not _may_differ(key)), None):
         raise UserError(f"A student is its teacher with other mixers, which --swap names. Leave {key} out.")
 
 
 def _may_differ(key: str) -> bool:
-    return key.split(".")[1] in ("mixer_options", "dropout")
+    return key.split(".")[1] in ("mixer_options", "dropout") and not key.startswith(f"{_OPTIONS}attention.")
 
 
-def _with_row_length(settings: Settings, teacher: Stack, has_window: bool, changes: Mapping[str, Any]) -> Settings:
+def with_row_lengths(settings: Settings, teacher: Any, student: Any, changes: Mapping[str, Any]) -> Settings:
     """Only the tokens beyond a window teach anything. Without one, more steps of shorter rows teach more."""
+    mixers = [student.built_mixers()[number] for number in swapped_blocks(teacher, student)]
+    seen = max((it.window + it.sinks for it in mixers if isinstance(it, Attention)), default=0)
     stages = []
     for stage in settings.stages:
         if not {"seq_len", f"stages.{stage.name}.seq_len"} & changes.keys():
-            length = stage.seq_len if has_window else max(1, stage.seq_len // 2)
+            length = stage.seq_len if seen else max(1, stage.seq_len // 2)
             stage = dataclasses.replace(stage, seq_len=min(length, teacher.context_limit() or length))
         teacher.check_window(stage.seq_len)
+        if seen >= stage.seq_len:
+            raise UserError(
+                f"The window and its sinks hold {seen:,} tokens, so a row of {stage.seq_len:,} would teach nothing. "
+                "Lower model.mixer_options.window, or raise --seq-len."
+            )
         stages.append(stage)
     return dataclasses.replace(settings, stages=tuple(stages))
 
@@ -146,17 +157,22 @@ def _with_swapped(
     own: dict[str, Any] = {"model.mixers": names[:1] if len(set(names)) == 1 else names}
     data = dataclasses.replace(settings.data, tokenizer=teacher.settings.data.tokenizer)
     settings = recipes.change(dataclasses.replace(settings, model={}, data=data), own)
-    # An option such as `window` is meant for the new mixer, and not for the attention that stays.
-    options = option_types(settings.model["mixers"][min(blocks)])
-    for key, value in changes.items():
+    located = settings.model["mixers"][min(blocks) % len(own["model.mixers"])]
+    prefix = f"{_OPTIONS}{short_name(mixer)}."
+
+    kind = plugins.resolve("mixer", located, MIXERS)
+    if getattr(kind, "window", 0) and issubclass(kind, Attention):  # its own, and not the teacher's lack of one
+        row = min(settings.stages[0].seq_len, teacher.model.context_limit() or math.inf)
+        own |= {f"{prefix}window": max(1, min(kind.window, row // 4)), f"{prefix}sinks": kind.sinks}
+    # A bare option is for the new mixer alone. One that only other mixers have is left out, as in any sweep.
+    of_others = {name for other in MIXERS for name in option_types(other)} - option_types(located).keys()
+    for key, value in arrays.flatten(changes).items():
         name = key.removeprefix(_OPTIONS)
-        own[f"{_OPTIONS}{short_name(mixer)}.{name}" if key != name and name in options else key] = value
-    settings = with_model_of(settings, teacher, own)
-    # A teacher's "no window" must not replace the new mixer's default.
-    merged = arrays.flatten(settings.model["mixer_options"]).items()
-    unset = [name for name, it in merged if name.rpartition(".")[2] in ("window", "sinks") and not it]
-    kept = {name: it for name, it in merged if name not in unset or _OPTIONS + name in own}
-    return dataclasses.replace(settings, model=settings.model | {"mixer_options": arrays.unflatten(kept)})
+        if key == name or "." in name:
+            own[key] = value
+        elif name not in of_others:
+            own[prefix + name] = value
+    return with_model_of(settings, teacher, own)
 
 
 def _sample(settings: Settings, teacher: TrainedModel, reporter: Reporter) -> np.ndarray:
@@ -199,7 +215,7 @@ def _mixer_weights(model: Stack, blocks: Sequence[int]) -> list[str]:
     return [name for name, parameter in plan.items() if parameter.role == "mixer"]
 
 
-def with_taught_stages(settings: Settings, teacher: TrainedModel, changes: Mapping[str, Any]) -> Settings:
+def with_taught_stages(settings: Settings, teacher: TrainedModel) -> Settings:
     """The stages, with what depends on the teacher and on the swapped blocks written out."""
     student = cast(Stack, build_model(settings, 1))
     blocks = swapped_blocks(cast(Stack, teacher.model), student)
@@ -213,17 +229,16 @@ def with_taught_stages(settings: Settings, teacher: TrainedModel, changes: Mappi
         matches_blocks = isinstance(build_objective(stage), MatchBlocks)
         if matches_blocks and not stage.objective.get("blocks"):
             stage = dataclasses.replace(stage, objective=stage.objective | {"blocks": blocks})
-        if not {"optimizer.learning_rate", f"stages.{stage.name}.optimizer.learning_rate"} & changes.keys():
-            rate = float(f"{stage.optimizer.learning_rate * size:.2g}")
-            stage = dataclasses.replace(stage, optimizer=dataclasses.replace(stage.optimizer, learning_rate=rate))
-        if stage := _training(stage, new):
-            stages.append(stage)
+        rate = float(f"{stage.optimizer.learning_rate * size:.3g}")
+        stage = dataclasses.replace(stage, optimizer=dataclasses.replace(stage.optimizer, learning_rate=rate))
+        if training := _with_new(stage, new):
+            stages.append(training)
     if not stages:
         raise UserError("The new mixer has no weights of its own to train. Leave --stage out.")
     return dataclasses.replace(settings, stages=tuple(stages))
 
 
-def _training(stage: StageSettings, new: Sequence[str]) -> Any:
+def _with_new(stage: StageSettings, new: Sequence[str]) -> StageSettings | None:
     """The stage with those names in place of NEW, or None if that leaves it nothing to train."""
     if NEW not in stage.train:
         return stage

@@ -24,7 +24,7 @@ def test_distilling_a_llama_of_1b_fits_three_quarters_of_8_gb(tool, monkeypatch)
         settings = recipes.load_recipe("distill", {"objective.teacher": "llama"})
         begun = types.SimpleNamespace(settings={"model": {}})  # for a run that has begun, nothing is measured
         settings, _ = student.new_student(settings, teacher, {}, begun, ssmjax.Reporter())
-        experiment = Experiment(student.with_taught_stages(settings, teacher, {}), teacher.tokenizer, ssmjax.Reporter())
+        experiment = Experiment(student.with_taught_stages(settings, teacher), teacher.tokenizer, ssmjax.Reporter())
         assert experiment.model.block_mixers().count("window_state") == 14
         for stage in experiment.stages:
             report = tool.measure(stage, stage.enter(zeros), "8GB")

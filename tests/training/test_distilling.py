@@ -11,6 +11,8 @@ import pytest
 
 import ssmjax
 from ssmjax import UserError, arrays
+from ssmjax.api.teacher_table import _Scores
+from ssmjax.data.needles import Needle
 from ssmjax.inference.blockwise import Blockwise, with_windows
 from ssmjax.inference.recall_need import recall_needs
 from ssmjax.models.caches import state_bytes
@@ -81,7 +83,7 @@ def test_the_only_block_whose_attention_counts_is_the_one_that_keeps_it(teacher,
     theirs = ssmjax.load(teacher, precision="fp32")
     muted = {f"block_{n}": {"attention_output": theirs.params[f"block_{n}"]["attention_output"] / 5000} for n in (0, 2)}
     theirs = theirs.with_params(arrays.merge(theirs.params, muted))
-    running = Blockwise.of(theirs.model, theirs.params)
+    running = Blockwise(theirs.model, theirs.params)
     needs = recall_needs(running, with_windows(running, range(3), 2), range(3), TOKENS, ssmjax.Reporter())
     assert needs[1] > 50 * max(needs[0], needs[2])
     path = theirs.save(tmp_path / "teacher")
@@ -188,13 +190,49 @@ def test_a_sweep_compares_mixers_in_a_gpt_and_one_is_a_users(corpus, tmp_path, c
         ("deltanet:1", {"objective.teacher": "nowhere"}, "teacher cannot be opened"),
         ("deltanet:1", {"data.tokenizer": "char"}, "teacher's tokenizer"),
         ("deltanet:1", {"model.width": 32}, "Leave model.width out"),
+        ("deltanet:1", {"model.mixer_options.attention.window": 8}, "Leave model.mixer_options.attention.window out"),
+        ("deltanet:1", {"model.mixer_options.head_sise": 8}, "head_size"),
+        ("window_state", {"model.mixer_options.window": 28}, "would teach nothing"),
         ("deltanet:1", {"seq_len": 129}, "at most 128"),
     ],
 )
 def test_a_mistake_is_named_before_any_measuring(teacher, corpus, swap, settings, words, monkeypatch):
-    monkeypatch.delattr(Blockwise, "of")
+    monkeypatch.delattr(Blockwise, "block")
     with pytest.raises(UserError, match=words):
         start(teacher, corpus, swap, **settings)
+
+
+@pytest.mark.slow
+def test_a_bare_option_never_reaches_the_attention_that_stays(teacher, corpus):
+    settings = {"model.mixer_options.window": 5, "swap_choice": "even"}
+    for swap, windows in {"window_state:2": [5, 5, 0], "deltanet:2": [None, None, 0]}.items():
+        mixers = start(teacher, corpus, swap, **settings).experiment.model.built_mixers()
+        assert [getattr(it, "window", None) for it in mixers] == windows
+    assert start(teacher, corpus, "window_state:all").experiment.model.built_mixers()[0].window == 32 // 4
+
+
+@pytest.mark.slow
+def test_the_table_finds_a_needle_exactly_where_greedy_decoding_gives_its_secret(finished):
+    student = ssmjax.load(finished.run)
+    text = student.read_held_out().tokens
+    scores = _Scores([Blockwise(student.model, student.params)], student, text, 128, ssmjax.Reporter())
+    tokens = np.array(text[:100], np.int32)  # shorter than a row, and so padded
+    for place in range(97, 100):
+        tokens[place] = jax.jit(student.model)(student.params, tokens[None])[0][0, place - 1].argmax()
+    wrong = np.r_[tokens[:-1], tokens[-1] + 1]
+    scores._needles[100], scores._found[100] = [Needle(it, it[-3:], 0.5, 0) for it in (tokens, wrong)], []
+    for _ in range(2):
+        scores._score_needle(100)
+    assert scores._found[100] == [[True], [False]]
+
+
+@pytest.mark.slow
+def test_a_student_can_be_taught_further(finished, teacher, corpus):
+    changes = {"objective.teacher": str(teacher), "data.paths": [str(corpus)]}
+    student = ssmjax.load(finished.run)
+    begun = resolve("distill", changes, (), ssmjax.Reporter(), is_new_model=False).prepare(student, ssmjax.Reporter())
+    assert arrays.digest(begun.weights) == arrays.digest(student.params)
+    assert [it.settings.seq_len for it in begun.experiment.stages] == [128, 128]
 
 
 def test_a_teacher_without_attention_is_refused(corpus, tmp_path):
