@@ -1,7 +1,7 @@
 """Orbax's saver, set up to hold only a few chunks in memory. By default it holds two more copies of every array."""
 
 import asyncio
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
@@ -20,15 +20,29 @@ _LARGE_AT_ONCE = 4
 
 
 class _ChunkWriter(orbax.type_handlers.NumpyHandler):
-    def __init__(self) -> None:
-        super().__init__(deepcopy_host_arrays=False)
-        self._turn = asyncio.Semaphore(_LARGE_AT_ONCE)
+    async def serialize(self, values: Sequence[Any], infos: Sequence[Any], args: Any = None) -> list[Any]:
+        turn = asyncio.Semaphore(_LARGE_AT_ONCE)
+        writes = [_write(value, info, turn) for value, info in zip(values, infos, strict=True)]
+        # After a failure the caller removes the folder, so no write may be left running.
+        for error in filter(None, await asyncio.gather(*writes, return_exceptions=True)):
+            raise error
+        return []  # nothing is left to wait for
 
-    async def _open_and_write(self, value: Any, tspec: dict[str, Any], ts_context: Any) -> None:
-        stored = await tensorstore.open(tspec, create=True, open=True, context=ts_context)
-        async with nullcontext() if value.size * value.dtype.itemsize <= _SMALL_BYTES else self._turn:
-            for chunk in chunks(stored):
-                await stored[chunk].write(value[chunk], can_reference_source_data_indefinitely=True)
+
+async def _write(value: Any, info: Any, turn: asyncio.Semaphore) -> None:
+    specification = orbax.type_handlers.get_json_tspec_write(
+        info,
+        use_ocdbt=info.is_ocdbt_checkpoint,
+        global_shape=value.shape,
+        local_shape=value.shape,
+        dtype=value.dtype,
+        process_index=jax.process_index(),
+        arg=orbax.SaveArgs(chunk_byte_size=_CHUNK_BYTES),
+    )
+    stored = await tensorstore.open(specification, dtype=value.dtype, create=True, open=True, context=info.ts_context)
+    async with nullcontext() if value.size * value.dtype.itemsize <= _SMALL_BYTES else turn:
+        for chunk in chunks(stored):
+            await stored[chunk].write(value[chunk], can_reference_source_data_indefinitely=True)
 
 
 def save(folder: Path, named: Mapping[str, Any]) -> None:
@@ -40,5 +54,4 @@ def save(folder: Path, named: Mapping[str, Any]) -> None:
     handlers = orbax.type_handlers.create_type_handler_registry((np.ndarray, writer), (Widened, writer), usual)
     handler = orbax.PyTreeCheckpointHandler(multiprocessing_options=alone, type_handler_registry=handlers)
     named = {name: it if isinstance(it, Widened) else np.asarray(it) for name, it in named.items()}
-    in_chunks = dict.fromkeys(named, orbax.SaveArgs(chunk_byte_size=_CHUNK_BYTES))
-    orbax.Checkpointer(handler, multiprocessing_options=alone).save(folder, named, save_args=in_chunks)
+    orbax.Checkpointer(handler, multiprocessing_options=alone).save(folder, named)
