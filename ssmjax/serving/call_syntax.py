@@ -10,6 +10,7 @@ from typing import Any
 from ssmjax.data.chat_format import ChatFormat
 from ssmjax.errors import UserError
 from ssmjax.formats.conversations import Message, ToolCall
+from ssmjax.serving.tagged_calls import tagged_call
 
 _NAME = "probe_name"
 _ID = "probe0001"  # Mistral's templates demand nine characters
@@ -19,6 +20,7 @@ _SCHEMA = {"type": "object", "properties": {"probe_key": {"type": "integer", "de
 _TOOLS = [{"type": "function", "function": {"name": _NAME, "description": "A probe.", "parameters": _SCHEMA}}]
 _QUESTION = Message("user", "Hello")
 _MARKER_OR_WORD = re.compile(r"(?s)<[^<>]*>|\[\w+\]|\w+|.")
+_TAGGED = f"<function={_NAME}>"
 _HERMES = f"<tool_call>\n{json.dumps({'name': _NAME, 'arguments': _ARGUMENTS})}\n</tool_call>"
 
 
@@ -27,7 +29,7 @@ class CallSyntax:
     """Calls are written as `opening`, one or more calls with a `separator` between them, and `closing`.
 
     A call is a JSON object that holds the name and the arguments under `keys`. Where there are no keys, it is the
-    name, then `between`, then the arguments as a JSON object.
+    name, then `between`, then the arguments as a JSON object. Or it is a `tagged_call`.
     """
 
     example: str  # of one call, with all that surrounds it
@@ -45,41 +47,46 @@ class CallSyntax:
 
     def start(self, name: str | None) -> str:
         """A call up to its arguments or, without a `name`, up to that. A last space belongs to the next token."""
-        text = self.example[: self.example.rindex("{", 0, self.example.index("probe_key"))]
+        arguments = "<parameter=" if _is_tagged(self.example) else "{"
+        text = self.example[: self.example.rindex(arguments, 0, self.example.index("probe_key"))]
         return (text.partition(_NAME)[0] if name is None else text.replace(_NAME, name)).rstrip(" ")
 
-    def read(self, text: str, position: int, names: list[str]) -> tuple[list[ToolCall], int]:
+    def read(self, text: str, position: int, schemas: dict[str, Any]) -> tuple[list[ToolCall], int]:
         """The calls that start at `position`, and where they end. Raises ValueError unless all are whole and known."""
-        call, position = self._call(text, _after(self.opening, text, position), names)
+        call, position = self._call(text, _after(self.opening, text, position), schemas)
         calls = [call]
         # A closing marker ends the group even where a separator begins with it, so a later fault spares this call.
         while not (self.closing.strip() and _pattern(self.closing).match(text, position)):
             if self.separator is None or not text[position:].strip():
                 break
-            call, position = self._call(text, _after(self.separator, text, position), names)
+            call, position = self._call(text, _after(self.separator, text, position), schemas)
             calls.append(call)
         return calls, _after(self.closing, text, position)
 
-    def _call(self, text: str, position: int, names: list[str]) -> tuple[ToolCall, int]:
+    def _call(self, text: str, position: int, schemas: dict[str, Any]) -> tuple[ToolCall, int]:
         position = _skip_space(text, position)
-        if self.keys:
+        if _is_tagged(self.example):
+            tagged, end = tagged_call(text, position, schemas)
+            name, arguments = tagged.name, tagged.arguments
+        elif self.keys:
             call, end = _object_at(text, position)
-            name, arguments = call.get(self.keys[0]), call.get(self.keys[1], {})
+            name, arguments = call.get(self.keys[0], ""), call.get(self.keys[1], {})
             if isinstance(arguments, dict):
                 arguments = json.dumps(arguments, ensure_ascii=False)
         else:
-            name = max((name for name in names if text.startswith(name, position)), key=len, default="")
+            name = max((name for name in schemas if text.startswith(name, position)), key=len, default="")
             start = _skip_space(text, _after(self.between, text, position + len(name)))
             end = _object_at(text, start)[1]
             arguments = text[start:end]
-        if name not in names or not isinstance(arguments, str) or _object_at(arguments, 0)[1] < len(arguments):
+        is_offered = isinstance(name, str) and name in schemas
+        if not is_offered or not isinstance(arguments, str) or _object_at(arguments, 0)[1] < len(arguments):
             raise ValueError("no call of a tool that was offered")
         return ToolCall(name, arguments), end
 
 
 @functools.lru_cache(4)
 def call_syntax(form: ChatFormat) -> CallSyntax | None:
-    """None if the template writes no arguments as JSON, or knows nothing of tools."""
+    """None if the template writes arguments neither as JSON nor in tags, or knows nothing of tools."""
     if not form.shows_calls:  # then a reply's own text holds the calls, nearly always in this way
         return _syntax(_HERMES, "", "") if form.shows_tools else None
     prompt = form.text([_QUESTION], _TOOLS, True)
@@ -121,6 +128,9 @@ def _syntax(one: str, two: str, lead: str) -> CallSyntax:
 
 def _locate(text: str) -> tuple[int, int, tuple[str, str] | None, str]:
     """Where the first probe call starts and ends, with its `keys` and `between`."""
+    if _is_tagged(text):
+        start = text.index(_TAGGED)
+        return start, tagged_call(text, start, {})[1], None, ""
     name = text.index(_NAME)
     brace = text.rindex("{", 0, text.index("probe_key"))
     arguments, end = _object_at(text, brace)
@@ -132,6 +142,10 @@ def _locate(text: str) -> tuple[int, int, tuple[str, str] | None, str]:
     if arguments != _ARGUMENTS or name > brace or text.count(_NAME, name, end) > 1:
         raise ValueError("an unknown layout")
     return name, end, None, text[name + len(_NAME) : brace]
+
+
+def _is_tagged(example: str) -> bool:
+    return _TAGGED in example and "<parameter=probe_key>" in example
 
 
 def _object_at(text: str, position: int) -> tuple[dict[str, Any], int]:

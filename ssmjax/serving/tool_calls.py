@@ -18,7 +18,7 @@ _ID_LENGTH = 9  # Mistral's templates refuse any other
 class ToolUse:
     tools: list[dict[str, Any]]
     syntax: CallSyntax
-    names: list[str]  # of those that may be called
+    schemas: dict[str, Any]  # the `parameters` of those that may be called, by name
     forced_start: str  # of the reply, if a call is demanded
     allows_several: bool
 
@@ -50,7 +50,8 @@ def tool_use(body: dict[str, Any], form: ChatFormat) -> ToolUse | None:
             raise UserError(f"tool_choice names {name[:64]!r}, which is not among the tools. Add it to them.")
         names = [name]
     forced_start = "" if choice == "auto" else syntax.start(names[0] if len(names) == 1 else None)
-    return ToolUse(tools, syntax, names, forced_start, body.get("parallel_tool_calls") is not False)
+    schemas = {it["name"]: it.get("parameters") for tool in tools if (it := tool["function"])["name"] in names}
+    return ToolUse(tools, syntax, schemas, forced_start, body.get("parallel_tool_calls") is not False)
 
 
 def _check_older_fields(body: dict[str, Any], form: ChatFormat) -> None:
@@ -100,7 +101,7 @@ class CallReader:
             if sign.start() < position or not self._may_call_after(opening + self._text[: sign.start()]):
                 continue
             try:
-                found, end = self._use.syntax.read(self._text, sign.start(), self._use.names)
+                found, end = self._use.syntax.read(self._text, sign.start(), self._use.schemas)
             except ValueError:
                 continue
             content += self._text[position : sign.start()].rstrip()

@@ -26,6 +26,9 @@ STYLES = {
     "{% endfor %}",
     "two wrappers": "<calls>" + EACH + "<one>{{ c.function.name }}\n```json\n{{ c.function.arguments }}\n```</one>"
     "{% endfor %}</calls>",
+    "tagged": EACH + "<tool_call>\n<function={{ c.function.name }}>\n{% for k, v in c.function.arguments.items() %}"
+    "<parameter={{ k }}>\n{{ v | tojson if v is mapping else v }}\n</parameter>\n{% endfor %}</function>\n</tool_call>"
+    "{% endfor %}",
     "unmarked": "{% if m.tool_calls[1:] %}{{ raise_exception('one at a time') }}{% endif %}"
     + (EACH + OBJECT.replace('"arguments"', '"parameters"') + "}{% endfor %}"),
 }
@@ -128,6 +131,29 @@ def test_a_model_need_not_copy_the_template_exactly(hermes):
     assert read(hermes, ONE + ONE.replace("1", "2"), parallel_tool_calls=False) == ("", [call])
 
 
+def test_a_tagged_argument_gets_its_type_from_the_schema():
+    optional = {"anyOf": [{"type": "string"}, {"type": "null"}]}
+    cases = {
+        "code": ({"type": "string"}, "12", "12"),
+        "lines": ({"type": "string"}, " a\n\n b\n", " a\n\n b\n"),
+        "count": ({"type": "integer"}, "12", 12),
+        "flag": ({"type": "boolean"}, "True", True),
+        "absent": (optional, "None", None),
+        "present": ({"type": ["string", "null"]}, "[1]", "[1]"),
+        "ratio": ("no schema", "NaN", "NaN"),
+    }
+    schema = {"properties": {name: case[0] for name, case in cases.items()}}
+    tools = [{"type": "function", "function": {"name": "add", "parameters": schema}}]
+    written = "".join(f"<parameter={name}>\n{case[1]}\n</parameter>\n" for name, case in cases.items())
+    tokenizer, text = (
+        tokenizer_for(STYLES["tagged"]),
+        f"<tool_call>\n<function=add>\n{written}</function>\n</tool_call>",
+    )
+    assert read(tokenizer, text, tools=tools) == ("", [("add", {name: case[2] for name, case in cases.items()})])
+    for broken in (text[:60], text.replace("=add", "=remove"), text.replace("</function>", "")):
+        assert read(tokenizer, broken, tools=tools) == (broken, [])
+
+
 def test_unmarked_json_within_prose_is_no_call():
     text = 'You could send {"name": "add", "parameters": {}}'
     assert read(tokenizer_for(STYLES["unmarked"]), text) == (text, [])
@@ -164,7 +190,7 @@ def test_refusals(hermes, options, message):
         parse_chat({"messages": [QUESTION], "tools": TOOLS} | options, hermes, None)
 
 
-def test_calls_that_are_not_json_are_refused_unless_none_is_wanted():
+def test_calls_in_an_unknown_form_are_refused_unless_none_is_wanted():
     tags = "<call={{ c.function.name }}>{% for k, v in c.function.arguments.items() %}<{{ k }}>{{ v }}{% endfor %}"
     tokenizer, body = tokenizer_for(EACH + tags + "{% endfor %}"), {"messages": [QUESTION], "tools": TOOLS}
     with pytest.raises(ssmjax.UserError, match="cannot read"):
