@@ -15,6 +15,7 @@ from ssmjax.inference.trained import TrainedModel
 from ssmjax.models.adapters import merged
 from ssmjax.models.kernel_choice import for_stored_run, without_kernels
 from ssmjax.models.registry import build_model
+from ssmjax.ops.defaults import on_cpu
 from ssmjax.reporting import Quiet, Reporter
 from ssmjax.runs.folder import RunFolder
 from ssmjax.runs.manifest import NAME as MANIFEST
@@ -80,4 +81,8 @@ def _held_out(folder: RunFolder, settings: Settings, tokenizer: Tokenizer, repor
 
 
 def _with_precision(settings: Settings, precision: str | None) -> Settings:
+    """An import of bf16 weights has `auto`, so that it fits a small card. On a CPU it stays exact unless asked."""
+    if precision is None and settings.precision == "auto" and not settings.stages:
+        start_devices()
+        precision = "fp32" if on_cpu() else None
     return settings if precision is None else build(Settings, dataclasses.asdict(settings) | {"precision": precision})

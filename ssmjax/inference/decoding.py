@@ -63,7 +63,8 @@ _Carry = tuple[Array, Penalties | None, Array, Scores | None, State]
 def spare_bytes(model: LanguageModel) -> int:
     """What the weights leave for states, in half of the device's memory. The rest may be training's."""
     memory = (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit") or host_memory() or sys.maxsize
-    return max(0, memory // 2 - 4 * arrays.count(model.plan()))
+    is_halved = model.precision == "bf16" and model.takes_stored_weights and not on_cpu()
+    return max(0, memory // 2 - (2 if is_halved else 4) * arrays.count(model.plan()))
 
 
 def states_that_fit(model: LanguageModel, tokens: int, memory: int) -> int:

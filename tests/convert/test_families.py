@@ -181,6 +181,19 @@ def test_a_text_prompt_gets_the_start_token_and_any_end_token_stops_its_reply(pu
         assert CompletionRequest.parse(body, tokenizer).rows[0].window == window
 
 
+@pytest.mark.parametrize(("saved_as", "on_a_card"), [("bfloat16", "bf16"), ("float16", "fp32"), ("float32", "fp32")])
+def test_only_weights_in_bf16_compute_in_it_and_only_on_a_card(saved_as, on_a_card, monkeypatch):
+    file = "llama/model.safetensors"
+    save_file({name: it.astype(saved_as) for name, it in load_file(file).items()}, file)
+    sources = [ssmjax.import_hf("llama", out="run"), "llama"]
+    monkeypatch.delenv("SSMJAX_PRECISION", raising=False)
+    monkeypatch.setattr("ssmjax.hardware.devices.has_native_bf16", lambda: True)
+    assert {ssmjax.load(it).model.precision for it in sources} == {"fp32"}
+    monkeypatch.setattr("ssmjax.api.load.on_cpu", lambda: False)
+    assert {ssmjax.load(it).model.precision for it in sources} == {on_a_card}
+    assert {ssmjax.load(it, precision="fp32").model.precision for it in sources} == {"fp32"}
+
+
 def test_a_damaged_start_token_is_refused(published):
     edit_json(published / "tokenizer/ssmjax_tokenizer.json", prompt_start=[10**6])
     with pytest.raises(ssmjax.UserError, match=r"damaged.*prompt_start"):

@@ -4,7 +4,9 @@ import dataclasses
 from collections.abc import Sequence
 from pathlib import Path
 
-from ssmjax.arrays import Params
+import ml_dtypes
+
+from ssmjax.arrays import Params, flatten
 from ssmjax.convert import vocabulary
 from ssmjax.convert.checks import imported
 from ssmjax.convert.hf import generation, idle_block, layout, special_tokens
@@ -21,6 +23,7 @@ from ssmjax.errors import UserError
 from ssmjax.formats import tensors
 from ssmjax.inference.trained import TrainedModel
 from ssmjax.models.stack import Stack
+from ssmjax.models.storage import large_matrices
 from ssmjax.reporting import Reporter
 
 __all__ = ["ADAPTER_CONFIG", "CONFIG", "locate", "read", "write"]
@@ -64,7 +67,16 @@ def read(sources: Sequence[Source], tokenizer: Tokenizer | None, reporter: Repor
     configs = [config, Config.read(sampled_by / GENERATION_CONFIG)]
     special_tokens.adopt(tokenizer, files, template, configs, family, reporter)
     tokenizer.generation = sampling
-    return imported(family.model, model, params, tokenizer, f"`ssmjax import hf {top.given} --out RUN --tokenizer`")
+    found = imported(family.model, model, params, tokenizer, f"`ssmjax import hf {top.given} --out RUN --tokenizer`")
+    if not _is_in_bf16(model, params):
+        return found
+    return TrainedModel(model, params, tokenizer, dataclasses.replace(found.settings, precision="auto"))
+
+
+def _is_in_bf16(model: Stack, params: Params) -> bool:
+    """Whether holding its matrices in bf16 would round nothing."""
+    weights = flatten(params)
+    return all(weights[name].dtype == ml_dtypes.bfloat16 for name in large_matrices(model))
 
 
 def _read_weights(family: Family, model: Stack, file: Path, adapter: Adapter | None) -> tuple[Stack, Params]:
