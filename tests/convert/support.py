@@ -44,6 +44,10 @@ FOREIGN_SIZES = {"dim": 8, "max_seq_len": 12, "n_heads": 2, "n_layers": 2, "voca
 FOREIGN_DESIGN = {"norm_first": True, "activation": "gelu", "layer_norm_eps": 1e-5}
 
 
+def with_options(model, **options):
+    return model | {"mixer_options": model.get("mixer_options", {}) | options}
+
+
 def make_run(path, model=SMALL_GPT, tokenizer=None):
     tokenizer = tokenizer or named_tokenizer("byte")
     settings = Settings(model, precision="fp32")

@@ -22,14 +22,11 @@ from tests.convert.support import (
     export,
     logits,
     make_run,
+    with_options,
 )
 
 HYBRID = SMALL_LLAMA | {"mixers": ["deltanet", "attention"]}
 TOKENS = np.random.default_rng(0).integers(0, 256, (1, 9))
-
-
-def with_options(model, **options):
-    return model | {"mixer_options": model.get("mixer_options", {}) | options}
 
 
 @pytest.mark.parametrize("size", ["small", "base"])

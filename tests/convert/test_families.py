@@ -120,6 +120,7 @@ def test_a_saved_head_is_tied_only_if_it_is_the_token_table(shift):
         ("mamba2", {"conv_kernel": 10**30}, "conv_kernel"),
         ("qwen2", {"use_sliding_window": True}, "use_sliding_window"),
         ("qwen2", {"layer_types": ["full_attention", "sliding_attention"]}, "layer_types"),
+        ("qwen3", {"attention_bias": True}, "attention_bias"),
         ("qwen3", {"model_type": "qwen3_moe", "num_experts": 128}, r"mixture of experts \(num_experts is 128"),
         ("qwen3", {"model_type": "qwen3_5_moe", "text_config": {"num_experts": 256}}, "mixture of experts"),
         ("granitemoehybrid", {"num_local_experts": 64}, r"mixture of experts \(num_local_experts is 64"),

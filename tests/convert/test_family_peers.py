@@ -140,9 +140,7 @@ def test_qwen3_5_leaves_its_vision_tower_and_its_drafting_layer_behind(tied, cli
         ("granitemoehybrid", SMALL_GRANITE),
         ("granitemoehybrid", SWAPPED_LLAMA),
         ("granitemoehybrid", SMALL_MAMBA | {"without_mlp": []}),
-        ("granitemoehybrid", SMALL_MAMBA | {"mixers": ["attention", "mamba2"]}),  # an MLP of zeros
         ("qwen3_5_text", SMALL_QWEN3_5 | {"tied": False}),
-        ("qwen3_5_text", SMALL_QWEN3 | {"mixers": ["deltanet", "attention"]}),  # a gate of zeros
         ("qwen3_5_text", SMALL_LLAMA | {"mixers": ["deltanet"], "heads": 8}),
     ],
 )

@@ -6,11 +6,19 @@ import pytest
 
 import ssmjax
 from ssmjax import arrays
-from tests.convert.support import SMALL_GPT, SMALL_GRANITE, SMALL_LLAMA, SMALL_MAMBA, SMALL_QWEN2, SMALL_QWEN3_5
+from tests.convert.support import (
+    SMALL_GPT,
+    SMALL_GRANITE,
+    SMALL_LLAMA,
+    SMALL_MAMBA,
+    SMALL_QWEN2,
+    SMALL_QWEN3_5,
+    with_options,
+)
 
 
 def new_model(model, **options):
-    model = model | {"mixer_options": model.get("mixer_options", {}) | options}
+    model = with_options(model, **options)
     return ssmjax.new_model({"model": model, "data": {"tokenizer": "byte"}, "stages": [{"name": "pretrain"}]})
 
 

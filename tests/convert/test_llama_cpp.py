@@ -27,6 +27,7 @@ from tests.convert.support import (
     logits,
     make_run,
     sentence_pieces,
+    with_options,
 )
 from tests.support import SMALL, story
 
@@ -86,10 +87,6 @@ def test_a_hybrid_small_trained_here_gives_the_same_logits_and_text(corpus, tmp_
     assert_same_text(run, assert_same_in_llama_cpp(run))
 
 
-def with_options(model, **options):
-    return model | {"mixer_options": model["mixer_options"] | options}
-
-
 FAMILIES = {
     "qwen2": with_options(SMALL_QWEN2, attention_head_size=0),
     "qwen3": SMALL_QWEN3,
@@ -115,7 +112,8 @@ def test_each_family_gives_the_same_logits_and_text(name, tmp_path):
     run = make_run(tmp_path / "run", model, CharacterTokenizer.learn([TEXT]))
     file = assert_same_in_llama_cpp(run)
     assert gguf.GGUFReader(file).fields["general.architecture"].contents() == name.split()[0]
-    assert_same_text(run, file)
+    if " " not in name:  # a variant decodes by the same steps as its family
+        assert_same_text(run, file)
 
 
 def test_a_mamba2_with_groups_characters_and_a_state_that_must_be_padded(tmp_path):
@@ -148,19 +146,20 @@ def stored_tensors(file):
 
 
 @pytest.mark.parametrize(
-    "model",
+    ("model", "dtypes"),
     [
-        SMALL_LLAMA | {"width": 32, "mlp_width": 64, "tied": False},
-        SMALL_MAMBA | {"width": 32, "mixer_options": MAMBA_OPTIONS | {"groups": 2}},
-        SMALL_GPT | {"width": 32, "mlp_width": 96, "context": 64, "activation": "gelu_tanh"},
+        (SMALL_LLAMA | {"width": 32, "mlp_width": 64, "tied": False}, ["f16", "bf16", "q8_0"]),
+        # These have tensors that stay in float32, whatever the type.
+        (SMALL_MAMBA | {"width": 32, "mixer_options": MAMBA_OPTIONS | {"groups": 2}}, ["f16"]),
+        (SMALL_GPT | {"width": 32, "mlp_width": 96, "context": 64, "activation": "gelu_tanh"}, ["q8_0"]),
     ],
     ids=["llama", "mamba2", "gpt2"],
 )
-def test_smaller_types_run_and_are_what_llama_quantize_makes(model, tmp_path):
+def test_smaller_types_run_and_are_what_llama_quantize_makes(model, dtypes, tmp_path):
     run = make_run(tmp_path / "run", model)
     whole = export(run, "gguf")
-    for dtype, tolerance in {"f16": 3e-3, "bf16": 3e-2, "q8_0": 5e-2}.items():
-        ours = assert_same_in_llama_cpp(run, tolerance, dtype)
+    for dtype in dtypes:
+        ours = assert_same_in_llama_cpp(run, {"f16": 3e-3, "bf16": 3e-2, "q8_0": 5e-2}[dtype], dtype)
         subprocess.run(["llama-quantize", whole, tmp_path / "theirs", dtype, "1"], check=True, capture_output=True)
         assert stored_tensors(ours) == stored_tensors(tmp_path / "theirs")
 

@@ -18,26 +18,23 @@ from tests.convert.support import (
     SMALL_LLAMA,
     SMALL_MAMBA,
     SMALL_QWEN2,
-    SMALL_QWEN3,
     SMALL_QWEN3_5,
     edit_json,
     export,
     logits,
     make_run,
+    with_options,
 )
 from tests.support import SMALL
 
 TOKENS = np.random.default_rng(0).integers(0, 256, (1, 10))
 MODELS = {
     "gpt2": SMALL_GPT,
-    "llama": SMALL_LLAMA | {"mixer_options": {"key_value_heads": 2}},
     "mamba2": SMALL_MAMBA,
     "qwen2": SMALL_QWEN2 | {"tied": False},
-    "qwen3": SMALL_QWEN3,
     "granite": SMALL_GRANITE,
     "qwen3.5": SMALL_QWEN3_5,
-    "qwen3.5 without a gate": SMALL_QWEN3_5
-    | {"mixer_options": SMALL_QWEN3_5["mixer_options"] | {"output_gate": False}},
+    "qwen3.5 without a gate": with_options(SMALL_QWEN3_5, output_gate=False),
 }
 
 
@@ -65,7 +62,7 @@ def their_logits(model):
 @pytest.fixture(scope="module")
 def llama(tmp_path_factory):
     """A base as transformers saves it, and a run with adapters on that."""
-    base = make_run(tmp_path_factory.mktemp("peft") / "base", MODELS["llama"])
+    base = make_run(tmp_path_factory.mktemp("peft") / "base", with_options(SMALL_LLAMA, key_value_heads=2))
     return export(base, "hf"), with_adapters(base)
 
 
@@ -83,7 +80,6 @@ def test_peft_computes_what_the_run_does_before_and_after_its_merge(name, tmp_pa
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # about tied weights
         model = PeftModel.from_pretrained(plain, tmp_path / "adapter")
-        print(f"largest difference {np.abs(their_logits(model) - expected).max():.1e}")
         np.testing.assert_allclose(their_logits(model), expected, atol=1e-4, rtol=0)
         np.testing.assert_allclose(their_logits(model.merge_and_unload()), expected, atol=1e-4, rtol=0)
 

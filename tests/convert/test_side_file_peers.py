@@ -37,7 +37,6 @@ SIZES = {
     "mistral": ATTENTION | {"num_key_value_heads": 2, "sliding_window": 5},
     "mamba2": MAMBA | {"num_heads": 4, "n_groups": 1},
     "qwen2": GROUPED,
-    "qwen3": GROUPED | {"head_dim": 8},
     "granitemoehybrid": GRANITE | {"num_hidden_layers": 2, "position_embedding_type": "rope"},
     "qwen3_5_text": QWEN3_5 | {"num_hidden_layers": 2},
 }
@@ -102,7 +101,7 @@ def other_values(key, value):
     return [value + "x"] if isinstance(value, str) else [2 * value if value else 1]
 
 
-@pytest.mark.parametrize("kind", FAMILIES)
+@pytest.mark.parametrize("kind", [it for it in FAMILIES if it != "qwen3"])  # whose table Qwen2 shares
 def test_each_key_of_a_config_gives_the_logits_of_transformers_or_is_refused(kind, tmp_path):
     import torch
     from transformers import AutoModelForCausalLM, LlamaConfig

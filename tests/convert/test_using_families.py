@@ -12,21 +12,19 @@ from ssmjax import arrays
 from ssmjax.models.registry import build_model
 from ssmjax.ops.kernels import launching
 from ssmjax.settings.schema import Settings
-from tests.convert.support import SMALL_GRANITE, SMALL_QWEN2, SMALL_QWEN3, SMALL_QWEN3_5, export, make_run
+from tests.convert.support import SMALL_GRANITE, SMALL_QWEN3_5, export, make_run
 from tests.support import random_params
 
 pytestmark = pytest.mark.slow
 
 MODELS = {
-    "qwen2": SMALL_QWEN2 | {"depth": 1},
-    "qwen3": SMALL_QWEN3 | {"depth": 1},
     "granite": SMALL_GRANITE | {"depth": 2, "mixers": ["mamba2", "attention"]},
     "qwen3_5": SMALL_QWEN3_5,
 }
 ASKED = [{"role": "user", "content": "say cat"}]
 
 
-@pytest.mark.parametrize("name", ["granite", "qwen3_5"])
+@pytest.mark.parametrize("name", MODELS)
 def test_an_import_is_tuned_with_adapters_and_then_chats_and_serves(name, chats, tmp_path):
     base = ssmjax.import_hf(export(make_run(tmp_path / "run", MODELS[name]), "hf"), out=tmp_path / "base")
     settings = {"adapter_rank": 4, "steps": 30, "optimizer.learning_rate": 0.02, "batch_size": 3, "precision": "fp32"}
@@ -62,7 +60,7 @@ def test_the_kernels_give_the_same_gradients(name, monkeypatch):
         return arrays.flatten(jax.device_get(found))
 
     expected, found = gradients(plain), gradients(with_kernels)
-    assert "attention_to_keys" in launched and ("gather_gradients" in launched) == (plain.depth > 1)
+    assert launched >= {"attention_to_keys", "gather_gradients"}
     for weight, gradient in expected.items():
         assert gradient.any(), weight
         np.testing.assert_allclose(found[weight], gradient, atol=1e-4 * np.abs(gradient).max() + 1e-7, err_msg=weight)

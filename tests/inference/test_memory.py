@@ -10,7 +10,7 @@ from ssmjax.data.tokenizers import named_tokenizer
 from ssmjax.inference import decoding, sampling
 from ssmjax.inference.sampling import Sampling, complete
 from ssmjax.models import storage
-from ssmjax.models.caches import fresh_state
+from ssmjax.models.caches import fresh_state, state_bytes
 from ssmjax.models.modern import Modern
 from ssmjax.models.ssm import SSM
 from ssmjax.ops.defaults import on_cpu
@@ -63,6 +63,14 @@ def test_a_card_holds_a_tied_table_once(always_rounding, monkeypatch):
     held = storage.cast_for_decoding(model, random_params(model))
     buffers = {it.unsafe_buffer_pointer(): it.nbytes for it in jax.tree.leaves(held)}
     assert sum(buffers.values()) < 2.01 * arrays.count(model.plan())
+
+
+def test_an_8_gb_card_has_room_to_keep_a_conversation_with_a_model_of_1b_in_bf16(monkeypatch):
+    sizes = {"vocabulary_size": 128_256, "depth": 16, "width": 2048, "heads": 32, "mlp_width": 8192, "context": 131_072}
+    model = Modern(**sizes, mixer_options={"key_value_heads": 8}, precision="bf16")
+    monkeypatch.setattr(decoding, "host_memory", lambda: 6 * 10**9)  # JAX takes three quarters of a card
+    monkeypatch.setattr(decoding, "on_cpu", lambda: False)
+    assert decoding.spare_bytes(model) // 3 >= state_bytes(model, 4096)
 
 
 def test_this_xla_takes_the_options_that_make_a_cpu_quick_and_another_would_do_without():

@@ -63,10 +63,15 @@ def test_mistakes_are_refused(changes, message):
 
 @pytest.mark.numerical
 @pytest.mark.slow
-def test_rematerialising_a_hybrid_changes_neither_gradients_nor_state():
+def test_rematerialising_a_hybrid_changes_neither_gradients_nor_state(monkeypatch):
     params, other = random_params(HYBRID), dataclasses.replace(HYBRID, rematerialize=True)
-    results = [gradient(model, TOKENS)(params) for model in (HYBRID, other)]
-    jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, atol=1e-4), *results)
+    expected, in_a_loop = (gradient(model, TOKENS)(params) for model in (HYBRID, other))
+    asked = []
+    monkeypatch.setattr("ssmjax.models.block.on_cpu", lambda: asked.append(True))  # a card unrolls the blocks
+    unrolled = gradient(other, TOKENS)(params)
+    assert asked
+    for found in (in_a_loop, unrolled):
+        jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, atol=1e-4), expected, found)
 
 
 @pytest.mark.slow

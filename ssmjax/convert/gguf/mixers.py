@@ -75,8 +75,9 @@ def deltanet(draft: Draft) -> None:
     order = np.arange(heads).reshape(key_heads, -1).T.ravel()
     channels = np.arange(heads * size).reshape(heads, size)[order].ravel()
     keyed = 2 * key_heads * size  # the queries and keys come before the values
-    rows: dict[str, np.ndarray] = dict.fromkeys(("in_proj_a.weight", "in_proj_b.weight", "A_log", "dt_bias"), order)
-    rows |= dict.fromkeys(("in_proj_qkv.weight", "conv1d.weight"), np.r_[:keyed, keyed + channels])
+    convolved = np.concatenate([np.arange(keyed), keyed + channels])
+    rows = dict.fromkeys(("in_proj_a.weight", "in_proj_b.weight", "A_log", "dt_bias"), order)
+    rows["in_proj_qkv.weight"] = rows["conv1d.weight"] = convolved
     rows["in_proj_z.weight"] = channels
     for prefix in draft.prefixes("A_log"):
         tensors |= {prefix + name: tensors[prefix + name][indices] for name, indices in rows.items()}
