@@ -118,6 +118,14 @@ class ChatFormat:
                     return token
         return None
 
+    @functools.cached_property
+    def passing_tokens(self) -> int:
+        """How many tokens at a prompt's end the next turn's prompt lacks, such as Qwen3.5's empty thought."""
+        prompt = self.encode(self._try([_QUESTION], asks_for_reply=True))
+        later = self.encode(self._try([_QUESTION, _ANSWER, _QUESTION], asks_for_reply=True))
+        pairs = enumerate(zip(prompt, later, strict=False))
+        return next((len(prompt) - place for place, (ours, theirs) in pairs if ours != theirs), 0)
+
     def _turn(self, message: Message) -> dict[str, Any]:
         calls = tuple(map(self._call_as_taken, message.tool_calls))
         turn = _broken(_as_dictionary(message._replace(content="", tool_calls=calls)), self._any_marker)

@@ -11,6 +11,7 @@ import numpy as np
 from msgspec import Meta
 
 from ssmjax.arrays import Params, State
+from ssmjax.data.chat_format import chat_format
 from ssmjax.data.tokenizers import Tokenizer
 from ssmjax.inference.decoding import (
     PROMPT_LENGTHS,
@@ -131,7 +132,8 @@ class Row:
     ) -> None:
         ids = tokenizer.encode_prompt(prompt) if isinstance(prompt, str) else prompt
         self.sampling, self.random, self.prompt_tokens = sampling, random, len(ids)
-        self.is_new_turn = is_reply  # until its prompt has been read
+        self.is_new_turn = is_reply  # until its state has been kept for the next turn
+        self.passing_tokens = chat_format(tokenizer).passing_tokens if is_reply and tokenizer.chat_template else 0
         self.text = Continuation(tokenizer, ids[:0] if is_reply and not continues else ids, sampling)
         self.window: list[int] = ids.tolist() or [tokenizer.start_token]  # the state has read all but the last
         # Kept apart from the window, which forgets what a model with a limited context can no longer read.
@@ -203,7 +205,8 @@ class Decoder:
         if row.is_new_turn and row not in self._parked:
             self._parked[row] = self._prefixes.recall(row.window[:-1])
         state, done = self._parked.get(row, (None, 0))
-        piece = row.window[done:-1][: PROMPT_LENGTHS[-1]]
+        lasting = len(row.window) - max(1, row.passing_tokens)  # the tokens that the next turn will begin with
+        piece = row.window[done : lasting if row.is_new_turn and done < lasting else -1][: PROMPT_LENGTHS[-1]]
         if piece and row.scores and len(row.scores) < row.echoed_tokens:
             scores, state = prefill_and_score(
                 self._model, self._known, params, row.window[done:][: len(piece) + 1], state, done
@@ -213,12 +216,12 @@ class Decoder:
         elif piece or state is None:
             state = jax.block_until_ready(prefill(self._model, params, [np.array(piece, np.int32)], state, done))
             self._parked[row] = state, done + len(piece)
-        is_read = done + len(piece) == len(row.window) - 1
+        done += len(piece)
         # Kept here, and not after the reply: that state has run past the reply's end, and a client may edit the reply.
-        if is_read and row.is_new_turn:
-            self._prefixes.keep(row.window[:-1], state)
+        if row.is_new_turn and done >= lasting:
+            self._prefixes.keep(row.window[:done], state)
             row.is_new_turn = False
-        return is_read
+        return done == len(row.window) - 1
 
     def unread(self, row: Row) -> int:
         """How many tokens `prefill` has yet to read, for a row outside the batch."""

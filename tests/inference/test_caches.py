@@ -18,6 +18,7 @@ from ssmjax.models.modern import Modern
 from ssmjax.serving.engine import Engine, Job, SharedWeights
 from ssmjax.settings import plugins
 from ssmjax.settings.schema import Settings
+from tests.chat_families import ASK, TURNS, chat_tokenizer
 from tests.support import random_params
 
 BYTES = named_tokenizer("byte")
@@ -135,6 +136,21 @@ def test_the_server_admits_fewer_requests_beside_a_long_one(monkeypatch):
     assert engine._admitted() == jobs[:20]
     engine.cancel(jobs[:20])
     assert engine._admitted() == jobs[20:29]  # 25 such states fit, and two batches of 8 take 16
+
+
+@pytest.mark.slow
+def test_a_turn_goes_on_from_the_last_one_though_its_prompt_lacks_that_ones_empty_thought(monkeypatch):
+    tokenizer = chat_tokenizer(TURNS + ASK.replace(r"t\n", r"t\n<think>\n\n</think>\n\n"))
+    model = tiny(vocabulary_size=tokenizer.vocabulary_size)
+    parts = model, random_params(model), tokenizer, Settings({"name": "stack"}, ())
+    chatting, starts = TrainedModel(*parts), []
+    first = [{"role": "user", "content": "the cat sat on a mat"}]
+    second = [*first, {"role": "assistant", "content": "Yes"}, {"role": "user", "content": "so"}]
+    expected = TrainedModel(*parts).chat(second, temperature=0, max_tokens=8)
+    chatting.chat(first, max_tokens=1)
+    monkeypatch.setattr(sampling, "prefill", lambda *it: starts.append(it[4]) or decoding.prefill(*it))
+    assert chatting.chat(second, temperature=0, max_tokens=8) == expected
+    assert starts[0] > len(tokenizer.encode(first[0]["content"]))
 
 
 def test_kept_conversations_make_way_by_their_size():
