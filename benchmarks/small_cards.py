@@ -1,11 +1,13 @@
-"""The memory that adapters and chat need on a GPU, for models with published sizes, by XLA's compiler and with no card.
+"""The memory that adapters, distilling and chat need on a GPU, for published sizes, by XLA's compiler with no card.
 
 pip install ".[cuda]"
 python benchmarks/small_cards.py adapters qwen3.5-0.8b
+python benchmarks/small_cards.py distill llama-3.2-1b
 python benchmarks/small_cards.py chat llama-3.2-1b [--tokens 4096]
 """
 
 import argparse
+from types import SimpleNamespace
 from typing import Any
 from unittest import mock
 
@@ -13,11 +15,15 @@ import compile_for_gpu as tool
 import jax
 import numpy as np
 
+import ssmjax
 from ssmjax.hardware.memory import memory_needed
 from ssmjax.inference import decoding
 from ssmjax.inference.sampling import TOKENS_A_CALL
 from ssmjax.models.caches import fresh_state, room_for, state_bytes
 from ssmjax.models.storage import cast_for_decoding
+from ssmjax.settings import recipes
+from ssmjax.training import student
+from ssmjax.training.experiment import Experiment
 
 MODELS: dict[str, dict[str, Any]] = {
     "llama-3.2-1b": {
@@ -76,6 +82,20 @@ def adapters(name: str) -> dict[str, Any]:
         return tool.measure(experiment.stages[-1], weights, "8GB")
 
 
+def distill(name: str, stages: tuple[str, ...] = ()) -> list[dict[str, Any]]:
+    """A step of each stage of the recipe as it comes, fitted to three quarters of 8 GB."""
+    with tool.pretending(tool.CARDS["a100"]):
+        theirs, zeros = _plan(name)
+        zeros = {part: zeros[part] for part in theirs.model.plan()}
+        teacher = ssmjax.TrainedModel(theirs.model, zeros, theirs.data.tokenizer, theirs.settings)
+        begun: Any = SimpleNamespace(settings={"model": {}})  # for a run that has begun, no block is measured
+        with mock.patch.object(ssmjax, "load", return_value=teacher):
+            settings = recipes.load_recipe("distill", {"objective.teacher": name}, stages)
+            settings, _ = student.new_student(settings, teacher, {}, begun, ssmjax.Reporter())
+            experiment = Experiment(student.with_taught_stages(settings, teacher), teacher.tokenizer, ssmjax.Reporter())
+        return [tool.measure(stage, stage.enter(zeros), "8GB") for stage in experiment.stages]
+
+
 def chat_bytes(name: str, tokens: int) -> int:
     """The most that reading a prompt or drawing a reply takes, with the state that is kept for the next turn."""
     with tool.pretending(tool.CARDS["a100"]) as devices:
@@ -108,14 +128,15 @@ def chat_bytes(name: str, tokens: int) -> int:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("use", choices=("adapters", "chat"))
+    parser.add_argument("use", choices=("adapters", "distill", "chat"))
     parser.add_argument("model", choices=MODELS)
     parser.add_argument("--tokens", type=int, default=4096, help="of the chat so far")
     options = parser.parse_args()
     if options.use == "chat":
         print(f"{chat_bytes(options.model, options.tokens) / 1e9:.2f} GB of memory")
-    else:
-        tool.show({"recipe": options.model, "card": "a100", "devices": 1} | adapters(options.model))
+        return
+    for report in distill(options.model) if options.use == "distill" else [adapters(options.model)]:
+        tool.show({"recipe": options.model, "card": "a100", "devices": 1} | report)
 
 
 if __name__ == "__main__":

@@ -129,3 +129,10 @@ def test_a_chat_of_4096_tokens_with_a_llama_of_1b_fits_4_gb(small_cards):
     needed = small_cards.chat_bytes("llama-3.2-1b", 4096)
     print(needed)
     assert 2 * 1.23e9 < needed <= 4e9
+
+
+def test_distilling_a_llama_of_1b_fits_three_quarters_of_8_gb(small_cards):
+    (report,) = small_cards.distill("llama-3.2-1b", ("logits",))  # the stage that needs more
+    print(report)
+    assert report["tokens"] == 1024
+    assert 2 * 1.23e9 < report["memory_bytes"] <= 6e9
