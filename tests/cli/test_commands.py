@@ -103,7 +103,7 @@ def test_info_counts_a_recipe_as_it_does_a_run(cli, run):
 def test_every_listed_recipe_can_be_described(cli):
     names = [line.split()[0] for line in cli("recipes").out.splitlines()]
     assert {"dlm", "dlm-notebook"} <= set(names)
-    assert [name for name in names if not ssmjax.describe(name)["parameters"]] == ["chat", "decisions"]  # no model
+    assert [name for name in names if not ssmjax.describe(name)["parameters"]] == ["chat", "decisions", "distill"]
 
 
 @pytest.mark.slow

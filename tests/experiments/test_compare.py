@@ -137,7 +137,9 @@ def test_a_tuned_sweep_is_shown_on_its_test_text_without_its_search(cli, swept, 
 def test_a_cache_counts_the_tokens_that_it_holds_at_the_window(window, tokens):
     def size(length):
         changes = {"model.depth": 2, "model.width": 16, "model.context": 512, "model.mixer_options.window": window}
-        return measuring.state_bytes(ssmjax.new_model("transformer-small", settings=changes).model, length)
+        return measuring.state_bytes(
+            ssmjax.new_model("transformer-small", settings=changes | {"precision": "fp32"}).model, length
+        )
 
     keys_and_values = 2 * 2 * 16 * 4  # of one token, in two blocks, as float32
     assert size(32) - size(1) == (tokens - 1) * keys_and_values
