@@ -33,7 +33,7 @@ from ssmjax.training.resuming import last_checkpoint
 from ssmjax.training.running import Summary, announce, run_stages
 from ssmjax.training.stopping import Stop
 
-_LEAST_TABLE_SECONDS = 120  # without a budget
+_LEAST_TABLE_SECONDS = 300  # without a budget
 
 
 def train(
