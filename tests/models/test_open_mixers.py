@@ -109,7 +109,8 @@ def test_a_copy_gets_the_same_kernels(name, tmp_path):
         return model.kernel_calls(), re.sub(r"0x\w+", "", str(jax.make_jaxpr(model)(made.params, TOKENS)))
 
     (calls, ours), (expected_calls, theirs) = traced(copy_of(name, tmp_path)), traced(name)
-    assert len(calls) == (2 if name == "mamba3" else 1) and calls == expected_calls  # its angle has a scan
+    # Mamba-3's angle has a scan, and a window with a state has both attention and a matrix.
+    assert len(calls) == (2 if name in ("mamba3", "window_state") else 1) and calls == expected_calls
     assert "callback" in ours  # which is how a CPU runs a kernel
     assert ours.replace("Copy", "") == theirs
 
