@@ -1,6 +1,6 @@
 """A run's state, decoding time and loss as a text grows, for a model that has no limit on its context.
 
-    python benchmarks/constant_memory.py RUN TEXT [--lengths 1000 8000 32000]
+    python benchmarks/constant_memory.py RUN TEXT [--lengths 1000 32000]
 
 The text is read once. Decoding then goes on from each length in turn. The loss is that of the 500 tokens before
 each length, beside the loss of the same tokens when only the 500 before those were read.
@@ -44,7 +44,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("run")
     parser.add_argument("text", type=Path)
-    parser.add_argument("--lengths", type=int, nargs="+", default=[1000, 8000, 32000], help="multiples of 500")
+    parser.add_argument("--lengths", type=int, nargs="+", default=[1000, 32000], help="multiples of 500")
     options = parser.parse_args()
     ssmjax.tune_process()
     trained = ssmjax.load(options.run)
@@ -54,11 +54,13 @@ def main() -> None:
 
     state, states, losses = None, {}, {}
     for start in range(0, max(options.lengths), PIECE):
+        if (length := start + PIECE) not in options.lengths:
+            state = decoding.prefill(trained.model, trained.language_params, [tokens[start:length]], state, start)
+            continue
         loss, state = read(trained, tokens, start, state, start)
-        if (length := start + PIECE) in options.lengths:
-            states[length] = jax.tree.map(jnp.copy, state)
-            _, fresh = read(trained, tokens, start - PIECE, None, 0)
-            losses[length] = loss, read(trained, tokens, start, fresh, PIECE)[0]
+        states[length] = jax.tree.map(jnp.copy, state)
+        fresh = decoding.prefill(trained.model, trained.language_params, [tokens[start - PIECE : start]])
+        losses[length] = loss, read(trained, tokens, start, fresh, PIECE)[0]
     seconds = median_seconds({str(n): functools.partial(draw, trained, it) for n, it in states.items()}, calls=1)
 
     print(machine())
