@@ -44,9 +44,8 @@ class Blockwise:
     def block(self, number: int, x: Stream, segments: Segments | None = None) -> Stream:
         if number in self.forgetful:
             segments = Segments(x.shape[:2], resets=jnp.ones(x.shape[:2], bool))
-        names = self.model.block_mixers()
         weights = self.params[f"block_{number}"]
-        return _block(self.model, names.index(names[number]), weights, x, segments)
+        return _block(self.model, self.model.first_block_like(number), weights, x, segments)
 
     def inputs(self, tokens: Int[np.ndarray, "batch time"], segments: Segments | None = None) -> Iterator[Stream]:
         """What each block reads, and then what the last one gives."""

@@ -43,7 +43,7 @@ def started_from_attention(
     """The weights of the student's block `number`. `stream` is a sample of what the teacher's block reads,
     `with_first_tokens`.
     """
-    read, wanted = map(np.asarray, _mix(teacher, _first_like(teacher, number), theirs, stream))
+    read, wanted = map(np.asarray, _mix(teacher, teacher.first_block_like(number), theirs, stream))
     maps = _attention_maps(teacher, theirs, number)
     weights = arrays.flatten(drawn)
     names = {
@@ -67,7 +67,7 @@ def started_from_attention(
 
         def result(output: np.ndarray) -> np.ndarray:
             part = arrays.unflatten(weights | {names["output"]: output})
-            return _rows(_mix(student, _first_like(student, number), part, stream)[1])
+            return _rows(_mix(student, student.first_block_like(number), part, stream)[1])
 
         start = _fitted(maps["output"], len(weights[names["output"]])).T
         importance = 1 / (np.linalg.norm(_rows(stream + wanted), axis=1, keepdims=True) + 1e-6)
@@ -82,11 +82,6 @@ def _plain(name: str) -> str:
 
 def _rows(x: Any) -> np.ndarray:
     return np.asarray(x).reshape(-1, x.shape[-1])
-
-
-def _first_like(model: Stack, number: int) -> int:
-    """Blocks of one kind share a compiled program."""
-    return model.block_mixers().index(model.block_mixers()[number])
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))

@@ -87,6 +87,10 @@ class Stack(LanguageModel):
         names = self.mixer_names()
         return [names[n % len(names)] for n in range(self.depth)]
 
+    def first_block_like(self, number: int) -> int:
+        """The first block with the same mixer. Calls that name it in place of `number` share one compiled program."""
+        return self.block_mixers().index(self._mixer_of(number))
+
     def built_mixers(self) -> list[Mixer]:
         return [self._blocks[name].mixer for name in self.block_mixers()]
 
