@@ -121,8 +121,11 @@ class ChatFormat:
     @functools.cached_property
     def passing_tokens(self) -> int:
         """How many tokens at a prompt's end the next turn's prompt lacks, such as Qwen3.5's empty thought."""
-        prompt = self.encode(self._try([_QUESTION], asks_for_reply=True))
-        later = self.encode(self._try([_QUESTION, _ANSWER, _QUESTION], asks_for_reply=True))
+        try:
+            prompt = self.encode(self._try([_QUESTION], asks_for_reply=True))
+            later = self.encode(self._try([_QUESTION, _ANSWER, _QUESTION], asks_for_reply=True))
+        except UserError:  # `char` may lack these messages' letters. A wrong count only makes a turn read more again
+            return 0
         pairs = enumerate(zip(prompt, later, strict=False))
         return next((len(prompt) - place for place, (ours, theirs) in pairs if ours != theirs), 0)
 

@@ -48,8 +48,7 @@ def test_the_training_step_lowers_for_a_tpu_with_the_kernel_in_it(monkeypatch, r
         text = traced.lower(lowering_platforms=("tpu",)).as_text()
     calls = [line for line in text.splitlines() if "tpu_custom_call" in line]
     assert all(any(f"scan_{direction}" in call for call in calls) for direction in ("forward", "backward"))
-    # The only loops left are those over recomputed blocks, forward and backward.
-    assert text.count("stablehlo.while") == 2 * model.rematerialize
+    assert "stablehlo.while" not in text  # only a CPU loops over recomputed blocks
 
 
 @pytest.mark.thorough
