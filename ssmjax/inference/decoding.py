@@ -135,7 +135,8 @@ def _prefill_and_score(
 
 def _score(logits: Float[Array, "*rows vocab"], tokens: Int[Array, " *rows"], known_tokens: int) -> Scores:
     logs = jax.nn.log_softmax(logits)[..., :known_tokens]
-    highest, likeliest = jax.lax.top_k(logs, min(MOST_ALTERNATIVES, known_tokens))
+    # Without the barrier, a CPU's compiler merges the slices below into top_k, and then sorts the whole vocabulary.
+    highest, likeliest = jax.lax.optimization_barrier(jax.lax.top_k(logs, min(MOST_ALTERNATIVES, known_tokens)))
     own = jnp.take_along_axis(logs, tokens[..., None], axis=-1)[..., 0]
     # Clients test for the likeliest token by equality, so it must not be computed twice and rounded differently.
     return Scores(tokens, jnp.where(tokens == likeliest[..., 0], highest[..., 0], own), likeliest, highest)

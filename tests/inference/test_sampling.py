@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as some
 
 from ssmjax.data.tokenizers import named_tokenizer
-from ssmjax.inference.decoding import Filter, Penalties, choose
+from ssmjax.inference.decoding import Filter, Penalties, _score, choose
 from ssmjax.inference.sampling import Continuation, Decoder, Row, Sampling, complete
 from ssmjax.models.gpt import GPT
 from tests.convert.support import sentence_pieces
@@ -152,3 +152,9 @@ def test_an_invalid_byte_spares_its_neighbours():
     ids = np.concatenate([rain, rain[:2], rain, rain[1:2], rain])
     row = Continuation(tokenizer, ids[:0], Sampling(max_tokens=len(ids)))
     assert tokenizer.decode(ids) == "".join(row.push(token) for token in ids[:, None]) == "雨\ufffd雨\ufffd雨"
+
+
+@pytest.mark.numerical
+def test_scoring_a_prompt_does_not_sort_the_vocabulary():
+    logits, tokens = np.zeros((1, 16, 4096), np.float32), np.zeros((1, 16), np.int32)
+    assert " sort(" not in jax.jit(_score, static_argnums=2).lower(logits, tokens, 4000).compile().as_text()
