@@ -5,7 +5,8 @@ import functools
 import json
 import math
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple, cast
 
 import jax
@@ -19,7 +20,7 @@ from ssmjax.arrays import Params
 from ssmjax.data.needles import Haystack, Needle
 from ssmjax.errors import UserError
 from ssmjax.inference.blockwise import Blockwise, with_windows
-from ssmjax.inference.needles import GUESSES, NEEDLES_A_LENGTH
+from ssmjax.inference.needles import GUESSES, NEEDLES_A_LENGTH, gives_secret
 from ssmjax.inference.timing import decoding_speed
 from ssmjax.inference.trained import TrainedModel
 from ssmjax.models.caches import state_bytes
@@ -32,11 +33,9 @@ from ssmjax.reporting import Reporter
 from ssmjax.runs import reader
 from ssmjax.runs.folder import RunFolder
 from ssmjax.runs.safe_files import read_object, replace_file
+from ssmjax.runs.scores import TEACHER_TABLE
 from ssmjax.training.student import swapped_blocks, teacher_path
 
-SHARE_OF_BUDGET = 0.2
-
-_FILE = "teacher_table.json"
 _MOST_ROWS = 64
 _SHORTEST_ROW = 1024
 _NEEDLE_LENGTHS = (1000, 4000)  # about that of the rows of training, and far beyond it
@@ -54,7 +53,7 @@ def teacher_table(folder: RunFolder, seconds: float, reporter: Reporter) -> dict
     """Of the newest checkpoint, which keeps it. It takes as many rows and needles as fit in about `seconds`."""
     deadline = time.monotonic() + seconds
     snapshot = reader.newest_snapshot(folder.path)
-    if (kept := read_object(folder.path, _FILE)).get("snapshot") == snapshot:
+    if (kept := read_object(folder.path, TEACHER_TABLE)).get("snapshot") == snapshot:
         return kept
     student = load(folder.path, reporter=reporter)
     teacher = load_teacher(teacher_path(student.settings), student.model.precision)
@@ -65,9 +64,8 @@ def teacher_table(folder: RunFolder, seconds: float, reporter: Reporter) -> dict
         )
     contenders = _contenders(teacher, student)
     length = min(_LONGEST_STATE, teacher.model.context_limit() or _LONGEST_STATE)
-    rows = [
-        {"model": it.name, **_costs(it.running, student, length)} for it in contenders
-    ]  # before they fill the device
+    # First, while the contenders do not yet fill the device.
+    rows = [{"model": it.name, **_costs(it.running, student, length)} for it in contenders]
     text = student.read_held_out().tokens
     scores = _Scores([it.running for it in contenders], student, text, length, reporter)
     scores.fill(deadline, reporter)
@@ -78,7 +76,7 @@ def teacher_table(folder: RunFolder, seconds: float, reporter: Reporter) -> dict
         "state_at": length,
     }
     table["models"] = [row | scores.of(number) for number, row in enumerate(rows)]
-    replace_file(folder.locked() / _FILE, json.dumps(table, indent=2).encode())
+    replace_file(folder.locked() / TEACHER_TABLE, json.dumps(table, indent=2).encode())
     return table
 
 
@@ -117,6 +115,7 @@ class _Scores:
         self, models: Sequence[Blockwise], student: TrainedModel, text: np.ndarray, longest: int, reporter: Reporter
     ) -> None:
         self._models = models
+        jax.block_until_ready([it.params for it in models])  # or two threads might each place the shared ones
         self._text = np.asarray(text, np.int32)
         self._known_tokens = student.tokenizer.vocabulary_size
         self.window = max(0, min(max(student.window, _SHORTEST_ROW), longest, len(text) - 1))
@@ -149,12 +148,17 @@ class _Scores:
                 spent[chosen] += latest[chosen]
                 advance(1)
 
+    def _of_each(self, measure: Callable[[Blockwise], Any]) -> list[Any]:
+        """Two at a time: one row leaves a core idle, and one model can compile while another runs."""
+        with ThreadPoolExecutor(2) as pool:
+            return list(pool.map(lambda it: jax.block_until_ready(measure(it)), self._models))
+
     def _score_row(self) -> None:
         count = (len(self._text) - 1) // self.window
         order = np.argsort(np.arange(count) * _GOLDEN % 1).argsort()
         start = self.window * int(order[len(self._losses)])
         row = self._text[None, start : start + self.window + 1]
-        features = [it.features(it.embed(row[:, :-1])) for it in self._models]
+        features = self._of_each(lambda it: it.features(it.embed(row[:, :-1])))
         teacher = self._models[0]
         compare = functools.partial(_compare, teacher.model, teacher.ends, features[0], row[:, 1:])
         self._losses.append([np.asarray(compare(it.ends, own)) for it, own in zip(self._models, features, strict=True)])
@@ -163,12 +167,12 @@ class _Scores:
         needle = self._needles[length][len(self._found[length])]
         # Padded at its end, a short one needs no programs but those of the rows.
         tokens = np.pad(needle.tokens[:-1], (0, max(0, self.window - length + 1))).astype(np.int32)
-        found = []
-        for it in self._models:
-            features = it.features(it.embed(tokens[None]))[:, length - 1 - GUESSES : length - 1]
-            logits = np.asarray(_logits(self._models[0].model, it.ends, features))[0, :, : self._known_tokens]
-            found.append(np.array_equal(logits.argmax(axis=-1)[-len(needle.secret) :], needle.secret))
-        self._found[length].append(found)
+
+        def finds(running: Blockwise) -> bool:
+            features = running.features(running.embed(tokens[None]))[:, length - 1 - GUESSES : length - 1]
+            return gives_secret(_logits(self._models[0].model, running.ends, features), needle, self._known_tokens)
+
+        self._found[length].append(self._of_each(finds))
 
     def tokens(self) -> int:
         return len(self._losses) * self.window

@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 import os
-import time
 from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
 from pathlib import Path
@@ -11,8 +10,8 @@ from typing import Any
 
 import jax
 
+from ssmjax.api.distilling import TABLE_SHARE, announce_student, with_teacher_table
 from ssmjax.api.load import Source, load
-from ssmjax.api.teacher_table import SHARE_OF_BUDGET, teacher_table
 from ssmjax.callbacks import Callback
 from ssmjax.errors import UserError
 from ssmjax.hardware import hosts
@@ -22,18 +21,13 @@ from ssmjax.profiling.profiler import Profiler
 from ssmjax.reporting import Reporter
 from ssmjax.runs.folder import RunFolder
 from ssmjax.settings import recipes
-from ssmjax.settings.schema import ServeSettings, Settings
-from ssmjax.settings.validation import build
-from ssmjax.training.budget import Ledger, budget_seconds
+from ssmjax.settings.schema import ServeSettings
 from ssmjax.training.callback_list import AnyCallback, CallbackList, ProgressBar
 from ssmjax.training.clock import WorkClock
-from ssmjax.training.experiment import Experiment
 from ssmjax.training.resolving import Start, prepare_to_resume, resolve, settings_to_resume
 from ssmjax.training.resuming import last_checkpoint
 from ssmjax.training.running import Summary, announce, run_stages
 from ssmjax.training.stopping import Stop
-
-_LEAST_TABLE_SECONDS = 300  # without a budget
 
 
 def train(
@@ -78,7 +72,7 @@ def train(
             start.weights = {}  # training reads them from the checkpoint, and a large model has no room for both
             summary = _run(start, folder, callback, server, stop, clock)
             del start  # and with it the teacher
-            return _with_teacher_table(summary, folder, reporter)
+            return with_teacher_table(summary, folder, reporter)
 
 
 def resume(
@@ -106,7 +100,7 @@ def resume(
         with folder.claim() if hosts.is_leader() else nullcontext():
             summary = _run(start, folder, callback, server, stop, clock)
             del start
-            return _with_teacher_table(summary, folder, reporter)
+            return with_teacher_table(summary, folder, reporter)
 
 
 def _run(start: Start, folder: RunFolder, callback: Callback, server: Any, stop: Stop, clock: WorkClock) -> Summary:
@@ -119,8 +113,8 @@ def _run(start: Start, folder: RunFolder, callback: Callback, server: Any, stop:
     if experiment.settings.profile.at_step:
         callbacks.append(Profiler(experiment.settings.profile, folder, experiment.reporter))
     if experiment.settings.swap:
-        _say_where_it_runs(experiment)
-    kept_back = SHARE_OF_BUDGET if experiment.settings.swap else 0.0
+        announce_student(experiment)
+    kept_back = TABLE_SHARE if experiment.settings.swap else 0.0
     run = functools.partial(run_stages, experiment, folder, checkpoint, stop=stop, clock=clock, kept_back=kept_back)
     if not server:
         return run(CallbackList(callbacks))
@@ -130,39 +124,6 @@ def _run(start: Start, folder: RunFolder, callback: Callback, server: Any, stop:
         engine = serve_training(server, experiment, folder.whereabouts)
         summary = run(CallbackList([*callbacks, engine]))
     return dataclasses.replace(summary, served={"tokens": engine.tokens, "seconds": engine.seconds})
-
-
-def _say_where_it_runs(experiment: Experiment) -> None:
-    from ssmjax.convert.hf.families import fit  # slow to import
-
-    if family := fit(experiment.model).family:
-        experiment.reporter.note(f"This student will export to transformers, as a {family.model_type}.")
-    else:
-        experiment.reporter.note(
-            "Only ssmjax will run this student: transformers and llama.cpp have no such model. "
-            "They do run a Llama's student with --swap mamba2."
-        )
-    if len(experiment.held_out.tokens) < 2:
-        experiment.reporter.warn("No text is held out, so the last table will have no scores. Give --val-data.")
-
-
-def _with_teacher_table(summary: Summary, folder: RunFolder, reporter: Reporter) -> Summary:
-    """A finished student's. It has whatever training left of the budget."""
-    if summary.stopped_by or summary.signal or not hosts.is_leader():
-        return summary
-    settings = build(Settings, folder.manifest().settings)
-    if not settings.swap:
-        return summary
-    if jax.process_count() > 1:  # the others would not wait for it
-        reporter.note(f"For the table beside the teacher, run `ssmjax resume {folder.path}` in one process.")
-        return summary
-    started = time.monotonic()
-    if ledger := Ledger.read(folder.path):
-        seconds = budget_seconds(settings) - ledger.seconds
-    else:
-        seconds = max(_LEAST_TABLE_SECONDS, SHARE_OF_BUDGET * sum(it["seconds"] for it in summary.stages.values()))
-    table = teacher_table(folder, seconds, reporter)
-    return dataclasses.replace(summary, teacher_table=table, seconds=summary.seconds + time.monotonic() - started)
 
 
 def _changes(

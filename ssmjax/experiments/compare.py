@@ -182,7 +182,8 @@ def _row(trained: TrainedModel, text: _Text, reporter: Reporter) -> Row:
         measured.keep(run)
     facts = {"tokenizer": trained.tokenizer.fingerprint, "parameters": arrays.count(trained.params)}
     costs = scores.training_costs(trained.progress.stages.values()) | measured.costs()
-    return scores.headline(row) | row | facts | costs | scores.adjustments(run) | {"unfinished": unfinished}
+    recorded = scores.adjustments(run) | ({} if unfinished else scores.of_student(run))
+    return scores.headline(row) | row | facts | costs | recorded | {"unfinished": unfinished}
 
 
 def _tested(trained: TrainedModel, run: Path | None, text: _Text, reporter: Reporter) -> Row:

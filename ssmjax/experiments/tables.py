@@ -53,14 +53,16 @@ def explain(caveats: Iterable[str], remedies: Mapping[str, str], reporter: Repor
 
 
 def of_groups(rows: Sequence[Row]) -> list[Table]:
-    """A table of scores for each league, best first, and then one of what the groups cost."""
+    """A table of scores for each league, best first, then one of what the groups cost, and one of any students."""
     members = groups.by(sorted(rows, key=ranking.order), lambda row: row["group"]).values()
     # A row that has not finished knows less about its group.
     firsts = [max(some, key=lambda row: row.get("loss") is not None) | {"runs": len(some)} for some in members]
     leagues = groups.by(firsts, lambda row: row["league"])
     unranked = leagues.pop(None, [])
     *earlier, last = [*leagues.values()] or [[]]
-    return [*map(_of_scores, [*earlier, last + unranked]), _of_costs(firsts)]
+    found = [*map(_of_scores, [*earlier, last + unranked]), _of_costs(firsts)]
+    students = [row for some in members for row in some if "beside_teacher" in row]
+    return [*found, _of_students(students)] if students else found
 
 
 def _of_scores(rows: Sequence[Row]) -> Table:
@@ -100,6 +102,21 @@ def _of_costs(rows: Sequence[Row]) -> Table:
         means = [_number(row["mean"][key], form) for key, (_, form) in _COSTS.items()]
         lines.append([row["group"], *means, *(_adjustment(row, key) for key in adjusted)])
     return Table("", lines, "<" + ">" * len(_COSTS) + "<" * len(adjusted))
+
+
+def _of_students(rows: Sequence[Row]) -> Table:
+    """A loss hides lost recall, and says nothing of what an untrained window would do. A group's seeds are pooled."""
+    lengths = list(dict.fromkeys(length for row in rows for length in row["beside_teacher"]["student"]["needles"]))
+    lines: list[Sequence[str]] = [("group", "model", "KL", *(f"needles at {int(length):,}" for length in lengths))]
+    for name, members in groups.by(rows, lambda row: row["group"]).items():
+        for model in ("teacher", "student", "untrained_window"):
+            own = [row["beside_teacher"][model] for row in members]
+            kls = [it["kl"] for it in own if it["kl"] is not None]
+            needles = [[it["needles"][length] for it in own if length in it["needles"]] for length in lengths]
+            counts = (f"{sum(it['found'] for it in some)} of {sum(it['of'] for it in some)}" for some in needles)
+            kl = _number(sum(kls) / len(kls) if kls else None, ".4f")
+            lines.append((name if model == "teacher" else "", model.replace("_", " "), kl, *counts))
+    return Table("Beside the teacher", lines, "<<" + ">" * (len(lines[0]) - 2))
 
 
 def _adjustment(row: Row, key: str) -> str:

@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array
+from jaxtyping import Array, Float
 
 from ssmjax.arrays import Params, State
 from ssmjax.data.needles import DEPTHS, Haystack, Needle
@@ -47,15 +47,21 @@ def score_needles(
 
 def is_found(trained: TrainedModel, needle: Needle, piece: int) -> bool:
     """Whether greedy decoding would give the secret. The text is read `piece` tokens at a time, to bound the memory."""
-    model, known, tokens = trained.model, trained.tokenizer.vocabulary_size, needle.tokens[:-1]
+    model, tokens = trained.model, needle.tokens[:-1]
     state = _fresh_state(model, caches.room_for(len(tokens)))
     # The first piece is the short one, so that the last holds all of the secret.
     for part in np.split(tokens, range(len(tokens) % piece or piece, len(tokens), piece)):
         padded = np.pad(part, (0, piece - len(part)))[None]
-        guesses, are_finite, state = _read(model, known, trained.language_params, padded, np.int32(len(part)), state)
-    if not are_finite:
+        logits, state = _read(model, trained.language_params, padded, np.int32(len(part)), state)
+    if not np.isfinite(np.asarray(logits).max(axis=-1)).all():
         raise RunError("The model's scores are not finite. Try an earlier --checkpoint.")
-    return np.array_equal(np.asarray(guesses)[-len(needle.secret) :], needle.secret)
+    return gives_secret(logits, needle, trained.tokenizer.vocabulary_size)
+
+
+def gives_secret(logits: Float[Array, "1 guesses vocab"], needle: Needle, known_tokens: int) -> bool:
+    """By the logits of the last positions before the needle's last token."""
+    last = np.asarray(logits)[0, -len(needle.secret) :, :known_tokens]
+    return bool(np.isfinite(last.max())) and np.array_equal(last.argmax(axis=-1), needle.secret)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
@@ -63,14 +69,11 @@ def _fresh_state(model: LanguageModel, room: int) -> State:
     return jax.tree.map(jnp.asarray, caches.fresh_state(model, 1, room))
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1), donate_argnums=5)
-def _read(
-    model: LanguageModel, known_tokens: int, params: Params, tokens: Array, length: Array, state: State
-) -> tuple[Array, Array, State]:
+@functools.partial(jax.jit, static_argnums=0, donate_argnums=4)
+def _read(model: LanguageModel, params: Params, tokens: Array, length: Array, state: State) -> tuple[Array, State]:
     features, state = model.features(params, tokens, state, lengths=length[None])
     last = jnp.maximum(length - GUESSES + jnp.arange(GUESSES), 0)
-    logits = model.logits(params, features[:, last])[0, :, :known_tokens]
-    return logits.argmax(axis=-1), jnp.isfinite(logits.max(axis=-1)).all(), state
+    return model.logits(params, features[:, last]), state
 
 
 def _accuracy(outcomes: Sequence[Outcome]) -> dict[str, Any]:

@@ -8,7 +8,7 @@ import zipfile
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 import msgspec
 import numpy as np
@@ -22,6 +22,7 @@ from ssmjax.runs.reader import mapping
 from ssmjax.runs.safe_files import conform, modified_at, own_file, own_tree, read_object, replace_file
 
 MEASURED = "measured.json"
+TEACHER_TABLE = "teacher_table.json"
 _HELD_OUT = "held_out.npz"
 _ENDING = 200  # characters
 
@@ -45,6 +46,18 @@ class Measured(msgspec.Struct):
 
     def costs(self) -> Row:
         return {key: getattr(self, key) for key in ("state_bytes", "decoding_tokens_per_second", "decoded_on")}
+
+
+class _Needles(msgspec.Struct):
+    found: int
+    of: int
+
+
+class _Contender(msgspec.Struct):
+    """What a table of several students shows of one row of a teacher table."""
+
+    kl: float | None
+    needles: dict[Annotated[str, msgspec.Meta(pattern=r"\A[0-9]{1,9}\Z")], _Needles]  # by length
 
 
 def stored(run: Path, *, test: bool = True) -> Row:
@@ -78,7 +91,7 @@ def stored(run: Path, *, test: bool = True) -> Row:
         row |= tested
         row["main_score"] = row["main_score"] if row["main_score"] in row["terms"] else NEXT_TOKEN
     row["parameters"] = conform(reader.outline(run)["parameters"], int)
-    return row | headline(row) | training_costs(totals.values()) | measured.costs() | adjustments(run)
+    return row | headline(row) | training_costs(totals.values()) | measured.costs() | adjustments(run) | of_student(run)
 
 
 def saved_stages(run: Path) -> Row:
@@ -127,6 +140,18 @@ def adjustments(run: Path | None) -> Row:
     """What a sweep chose for the run, and whether it diverged with that."""
     record = run and trial_record.read(run)
     return {key: getattr(record, key) for key in ("matched", "tuned", "at_edge", "diverged")} if record else {}
+
+
+def of_student(run: Path | None) -> Row:
+    """Empty unless the run's newest weights have a teacher table."""
+    table = read_object(run, TEACHER_TABLE) if run else {}
+    if not run or table.get("snapshot") != reader.newest_snapshot(run):
+        return {}
+    models = conform(table.get("models"), list[_Contender], [])
+    names = ("teacher", "student", "state_off", "untrained_window")
+    if len(models) != len(names):
+        return {}
+    return {"beside_teacher": dict(zip(names, msgspec.to_builtins(models), strict=True))}
 
 
 def headline(row: Row) -> Row:

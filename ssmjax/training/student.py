@@ -96,9 +96,11 @@ def new_student(
     running = Blockwise(model, teacher.params)
     # Not by the seed, so that all seeds of a sweep swap the same blocks.
     drawn = draw(everywhere.plan(), 0, arrays.unflatten(_kept_weights(teacher, everywhere)))
-    started = drawn if has_window else _started(everywhere, drawn, teacher, running, rows, reporter)
+    measures = bool(kept) and settings.swap_choice == "recall"
+    tried = [number for number in candidates if measures or number not in kept]
+    started = drawn if has_window else _started(everywhere, drawn, running, tried, rows, reporter)
     why = "evenly spaced"
-    if kept and settings.swap_choice == "recall":
+    if measures:
         # A short window shows a need that the real one would show only in a longer text.
         short = min(_PROBING_WINDOW, max(1, rows.shape[1] // 8))
         changed = (
@@ -194,17 +196,16 @@ def _kept_weights(teacher: TrainedModel, student: Stack) -> dict[str, np.ndarray
 
 
 def _started(
-    student: Stack, drawn: Params, teacher: TrainedModel, running: Blockwise, rows: np.ndarray, reporter: Reporter
+    student: Stack, drawn: Params, running: Blockwise, blocks: Sequence[int], rows: np.ndarray, reporter: Reporter
 ) -> Params:
-    """With each new mixer started from the attention that it replaces."""
-    blocks = swapped_blocks(running.model, student)
+    """With the new mixers of `blocks` started from the attention that they replace."""
     weights = dict(drawn)
     streams = running.inputs(rows, with_first_tokens(rows.shape))
     with reporter.task("starting the mixers", len(blocks)) as advance:
         for number, stream in zip(range(max(blocks) + 1), streams, strict=False):
             if number in blocks:
                 part = f"block_{number}"
-                theirs = teacher.params[part]
+                theirs = running.stored[part]
                 weights[part] = started_from_attention(student, drawn[part], running.model, theirs, number, stream)
                 advance(1)
     return weights

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import json
+import re
 import shutil
 
 import jax
@@ -176,6 +177,10 @@ def test_a_sweep_compares_mixers_in_a_gpt_and_one_is_a_users(corpus, tmp_path, c
     tables = [json.loads(it.read_text()) for it in (tmp_path / "sweep").glob("*/teacher_table.json")]
     assert len(tables) == 2
     assert tables[0]["models"][0]["loss"] == tables[1]["models"][0]["loss"]
+    kls = sorted(table["models"][1]["kl"] for table in tables)
+    assert sorted(row["beside_teacher"]["student"]["kl"] for row in result["trials"]) == kls
+    printed = cli("compare", tmp_path / "sweep").out.partition("Beside the teacher")[2]
+    assert sorted(re.findall(r"student +([\d.]+) +\d+ of 20", printed)) == [f"{kl:.4f}" for kl in kls]
 
 
 @pytest.mark.parametrize(
