@@ -41,7 +41,7 @@ class Filter(NamedTuple):
 
 
 class Penalties(NamedTuple):
-    """One value for each row. They are apart from `Filter` because they need no sorting, which is slow."""
+    """One value for each row. They are apart from `Filter` because they need no search, which is slower."""
 
     repetition: Float[Array, " batch"]
     min_p: Float[Array, " batch"]
@@ -187,13 +187,31 @@ def _first(marks: Bool[Array, "batch vocab"]) -> Int[Array, " batch"]:
 def _likeliest(weights: Float[Array, "batch vocab"], limits: Filter) -> Bool[Array, "batch vocab"]:
     """In the vocabulary's order, so that a row without limits draws the same beside one that has them."""
     top_k, top_p = (jnp.asarray(limit)[:, None] for limit in limits)
-    order = jnp.argsort(-weights, axis=-1)
-    kept = jnp.arange(weights.shape[-1]) < top_k
-    ranked = jnp.where(kept, jnp.take_along_axis(weights, order, axis=-1), 0)
-    running = jnp.cumsum(ranked, axis=-1)
-    before = running - ranked
-    kept &= (before < top_p * running[:, -1:]) | (before == 0) | (top_p >= 1)
-    return jnp.put_along_axis(kept, order, kept, axis=-1, inplace=False)
+    kept = _heaviest(weights, jnp.ones_like(weights), top_k)
+    weights = jnp.where(kept, weights, 0)
+    return kept & (_heaviest(weights, weights, top_p * weights.sum(axis=-1, keepdims=True)) | (top_p >= 1))
+
+
+def _heaviest(weights: Float[Array, "batch vocab"], sizes: Array, wanted: Array) -> Bool[Array, "batch vocab"]:
+    """The fewest whose `sizes` add up to `wanted`, and at least one. Of equal weights, the earlier go first.
+
+    A CPU takes as long to sort a large vocabulary as to run a small model. So this searches for the last weight that
+    is needed, a bit at a time: positive floats are in the order of their bits.
+    """
+    bits = jax.lax.bitcast_convert_type(weights, jnp.int32)
+    wanted = jnp.maximum(wanted, jnp.finfo(jnp.float32).tiny)
+
+    def size_of(marks: Array) -> Array:
+        return jnp.where(marks, sizes, 0).sum(axis=-1, keepdims=True)
+
+    def narrow(turn: Array, last: Array) -> Array:
+        tried = last | (1 << 30 >> turn)
+        return jnp.where(size_of(bits >= tried) >= wanted, tried, last)
+
+    last = jax.lax.fori_loop(0, 31, narrow, jnp.zeros_like(bits[:, :1]))
+    tied = jnp.where(bits == last, sizes, 0)
+    before = size_of(bits > last) + (jnp.cumsum(tied, axis=-1) - tied)
+    return (bits > last) | ((bits == last) & (before < wanted))
 
 
 def having_seen(penalties: Penalties | None, token: Int[Array, " batch"]) -> Penalties | None:

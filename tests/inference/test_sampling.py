@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as some
 
 from ssmjax.data.tokenizers import named_tokenizer
-from ssmjax.inference.decoding import Filter, Penalties, _score, choose
+from ssmjax.inference.decoding import Filter, Penalties, _likeliest, _score, choose
 from ssmjax.inference.sampling import Continuation, Decoder, Row, Sampling, complete
 from ssmjax.models.gpt import GPT
 from tests.convert.support import sentence_pieces
@@ -158,3 +158,19 @@ def test_an_invalid_byte_spares_its_neighbours():
 def test_scoring_a_prompt_does_not_sort_the_vocabulary():
     logits, tokens = np.zeros((1, 16, 4096), np.float32), np.zeros((1, 16), np.int32)
     assert " sort(" not in jax.jit(_score, static_argnums=2).lower(logits, tokens, 4000).compile().as_text()
+
+
+@pytest.mark.numerical
+@pytest.mark.parametrize("levels", [3, 20, 10**6])  # with few, most weights are tied
+def test_top_k_and_top_p_keep_what_a_sort_in_float64_keeps(levels):
+    random = np.random.default_rng(levels)
+    weights = np.exp(-20 * random.integers(levels, size=(200, 300)) / levels).astype(np.float32)
+    weights[:, ::7] = 0
+    top_k = random.choice([1, 2, 40, 290, 300], 200).astype(np.int32)
+    top_p = np.r_[1e-45, 1, 1, random.random(197)].astype(np.float32)
+    expected = np.zeros(weights.shape, bool)
+    for row, (own, k, p) in enumerate(zip(np.float64(weights), top_k, top_p, strict=True)):
+        order = np.argsort(-own, kind="stable")[:k]
+        count = k if p == 1 else 1 + np.searchsorted(own[order].cumsum(), p * own[order].sum())
+        expected[row, order[:count]] = True
+    np.testing.assert_array_equal(jax.jit(_likeliest)(weights, Filter(top_k, top_p)), expected)
