@@ -100,8 +100,10 @@ def test_rows_that_join_grow_and_leave_draw_what_one_whole_pass_predicts(small_r
 
 
 @pytest.mark.slow
-def test_calling_a_model_makes_room_with_and_without_jit(small_rooms):
-    model, tokens = tiny(context=200), TEXT[None, :60]
+@pytest.mark.parametrize("mixer", ["attention", "sliding_window", "window_state"])
+def test_calling_a_model_makes_room_with_and_without_jit(small_rooms, mixer):
+    window = {} if mixer == "attention" else {"window": 200, "sinks": 0}
+    model, tokens = tiny(context=200, mixers=(mixer,), mixer_options=window), TEXT[None, :60]
     params, compiled = random_params(model), jax.jit(model)
     expected = compiled(params, tokens)[0][:, 30:]
     state = compiled(params, tokens[:, :30])[1]
@@ -110,6 +112,8 @@ def test_calling_a_model_makes_room_with_and_without_jit(small_rooms):
         logits, after = call(params, tokens[:, 30:], state)
         np.testing.assert_allclose(logits, expected, atol=1e-4)
         assert slots(after) == room
+    features, _ = model.features(params, tokens[:, 30:], state)
+    np.testing.assert_allclose(model.logits(params, features), expected, atol=1e-4)
     assert np.isnan(jax.jit(model.features)(params, tokens[:, 30:], state)[0]).any()  # it never forgets unnoticed
 
 

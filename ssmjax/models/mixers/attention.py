@@ -99,11 +99,15 @@ class Attention(Mixer):
         kept = np.clip((plain * self.rope_original_context / (2 * np.pi) - low) / (high - low), 0, 1)
         return plain * (kept + (1 - kept) / self.rope_factor)
 
+    @property
+    def most_slots(self) -> int:
+        """Of a cache that has grown as far as it can."""
+        slots = self.window or self.host.context
+        return self.sinks + (min(slots, self.host.context) if self.host.learned_positions else slots)
+
     def initial_state(self, batch_size: int) -> State:
-        host, (heads, size) = self.host, self.cached_heads
-        slots = self.window or host.context
-        slots = min(slots, host.context) if host.learned_positions else slots
-        empty = empty_cache((batch_size, heads, self.sinks + slots, size), axis=2, reserved=self.sinks)
+        heads, size = self.cached_heads
+        empty = empty_cache((batch_size, heads, self.most_slots, size), axis=2, reserved=self.sinks)
         return {"cache": (empty, empty)}
 
     def context_limit(self) -> int | None:
@@ -121,9 +125,14 @@ class Attention(Mixer):
             complete = causal and segments.resets is None
             query = self.rotate(query, segments.positions)
             found = attend(query, seen.key, seen.value, seen.recent, causal=causal, complete=complete)
-        if not (self.window or segments.is_plain):  # past its last slot the cache forgets, which must not go unnoticed
-            found = jnp.where(segments.positions[:, None, :, None] < cache[0].shape[2], found, jnp.nan)
-        return self.finish(x, found), {"cache": tuple(cache)}
+        return self.finish(x, self.unless_outgrown(found, cache[0].shape[2], segments)), {"cache": tuple(cache)}
+
+    @nn.nowrap
+    def unless_outgrown(self, found: Heads, slots: int, segments: Segments) -> Heads:
+        """NaN past a cache's last slot, so that forgetting is noticed. Only a window of its full size may forget."""
+        if segments.is_plain or (self.window and slots >= self.most_slots):
+            return found
+        return jnp.where(segments.positions[:, None, :, None] < slots, found, jnp.nan)
 
     @nn.nowrap
     def queries_keys_values(self, x: Stream) -> tuple[Heads, Heads, Heads]:

@@ -76,7 +76,7 @@ class WindowState(SlidingWindow):
         logits += scaled(jnp.log(total), 0.5 + self.scalars("gate_total", query) / _SCALAR_UNIT)
         share = jnp.where(has_left[:, None, :, None], sigmoid(logits), 0)
         self.sow("intermediates", "state_share", share[..., 0].swapaxes(1, 2))
-        found = near + share * (far - near)
+        found = self.unless_outgrown(near + share * (far - near), cache[0].shape[2], segments)
         return self.finish(x, found.astype(x.dtype)), {"cache": tuple(cache), "matrices": matrices}
 
     @nn.nowrap
