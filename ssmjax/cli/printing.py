@@ -75,7 +75,8 @@ def _print_teacher_table(table: Mapping[str, Any]) -> None:
         found = ("{found} of {of}".format(**it["needles"][length]) for length in lengths)
         costs = number(it["state_bytes"], ","), number(it["decoding_tokens_per_second"], ",.1f")
         rows.append((it["model"], number(it["loss"]), number(it["kl"]), *found, *costs))
-    print(f"\nOn {table['tokens']:,} held-out tokens, in windows of {table['seq_len']:,}:")
+    text = f"{table['tokens']:,} held-out tokens, in windows of {table['seq_len']:,}"
+    print(f"\nOn {text}:" if table["tokens"] else "\nWith no held-out text to score on:")
     print_table(rows, "<" + ">" * (len(rows[0]) - 1))
 
 

@@ -73,7 +73,8 @@ class RunData:
             size = len(corpus.validation)
             if size < shortest_row and (self._settings.validation_fraction or self._settings.validation_paths):
                 self.reporter.warn(
-                    f"Evaluation needs at least {shortest_row} held-out tokens and has {size}{name and f' of {name}'}."
+                    f"Evaluation needs at least {shortest_row} held-out tokens and has {size}{name and f' of {name}'}. "
+                    "For a score, give --val-data."
                 )
             portions.append(Portion(name, share, size, corpus.bytes_from(len(corpus.train) + 1)))
         counted = np.concatenate([it.corpus.train[: round(it.share * COUNTED_TOKENS)] for it in self.sources])

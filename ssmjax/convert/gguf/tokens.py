@@ -5,6 +5,7 @@ from typing import Any
 
 import tokenizers
 
+from ssmjax.convert.hf.tokenizer_files import WORDS
 from ssmjax.data.tokenizers import Tokenizer
 from ssmjax.data.tokenizers.simple import ByteTokenizer, CharacterTokenizer
 from ssmjax.data.tokenizers.subword import SubwordTokenizer
@@ -18,19 +19,14 @@ _GPT4_WORDS = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+"
     r"|\s+(?!\S)|\s+"
 )
-_QWEN2_WORDS = _GPT4_WORDS.replace(r"\p{N}{1,3}", r"\p{N}")  # each digit stands alone
-_QWEN35_WORDS = (  # and combining marks count as letters
-    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?[\p{L}\p{M}]+|\p{N}| ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*|\s*[\r\n]+"
-    r"|\s+(?!\S)|\s+"
-)
 # The steps of a tokenizer.json, as `_steps` spells them, and the entries that make llama.cpp do the same.
 _RULES: dict[tuple[str, ...], dict[str, Any]] = {
     ("bytes in words",): {"model": "gpt2", "pre": "gpt-2"},
     ("digits", "bytes in words"): {"model": "gpt2", "pre": "smollm"},
     (_GPT4_WORDS, "bytes"): {"model": "gpt2", "pre": "dbrx"},
     (_GPT4_WORDS, "bytes", "ignore_merges"): {"model": "gpt2", "pre": "llama-bpe"},
-    (_QWEN2_WORDS, "bytes"): {"model": "gpt2", "pre": "qwen2"},
-    (_QWEN35_WORDS, "bytes"): {"model": "gpt2", "pre": "qwen35"},
+    (WORDS["Qwen2Tokenizer"], "bytes"): {"model": "gpt2", "pre": "qwen2"},
+    (WORDS["Qwen3_5Tokenizer"], "bytes"): {"model": "gpt2", "pre": "qwen35"},
     ("prefix", "spaces", "byte_fallback"): {"model": "llama", "add_space_prefix": True},
     ("spaces", "byte_fallback"): {"model": "llama", "add_space_prefix": False},
 }

@@ -127,16 +127,12 @@ def _assignment(setting: str, value: Any) -> str:
 
 def family_of(model: LanguageModel, format: str) -> tuple[Family, Stack]:
     family, reason, remedy = fit(model)
-    if not family:
-        raise misfit(reason, format, remedy)
-    return family, cast(Stack, model)
-
-
-def misfit(reason: str, format: str, remedy: str = "") -> UserError:
+    if family:
+        return family, cast(Stack, model)
     if not remedy:
         needed = " with model.activation=gelu_tanh" if format == "gguf" else ""
         remedy = f"These recipes travel: hybrid-small, mamba2-small, transformer-small or gpt-nano{needed}."
-    return UserError(
+    raise UserError(
         f"This model {reason}, which the {format} format cannot express. {remedy} "
         "To export it as it is, use --format safetensors."
     )
