@@ -29,6 +29,7 @@ from ssmjax.models.mixers.base import Stream
 from ssmjax.models.stack import Stack
 from ssmjax.objectives.contract import FrozenModel
 from ssmjax.objectives.distillation import compare_logits, load_teacher
+from ssmjax.ops.defaults import on_cpu
 from ssmjax.reporting import Reporter
 from ssmjax.runs import reader
 from ssmjax.runs.folder import RunFolder
@@ -149,7 +150,9 @@ class _Scores:
                 advance(1)
 
     def _of_each(self, measure: Callable[[Blockwise], Any]) -> list[Any]:
-        """Two at a time: one row leaves a core idle, and one model can compile while another runs."""
+        """On a CPU, two at a time: one row leaves a core idle, and one model can compile while another runs."""
+        if not on_cpu():  # a card may lack the memory
+            return list(map(measure, self._models))
         with ThreadPoolExecutor(2) as pool:
             return list(pool.map(lambda it: jax.block_until_ready(measure(it)), self._models))
 

@@ -74,7 +74,7 @@ class RunData:
             if size < shortest_row and (self._settings.validation_fraction or self._settings.validation_paths):
                 self.reporter.warn(
                     f"Evaluation needs at least {shortest_row} held-out tokens and has {size}{name and f' of {name}'}. "
-                    "For a score, give --val-data."
+                    "For a score, give more text as --val-data."
                 )
             portions.append(Portion(name, share, size, corpus.bytes_from(len(corpus.train) + 1)))
         counted = np.concatenate([it.corpus.train[: round(it.share * COUNTED_TOKENS)] for it in self.sources])

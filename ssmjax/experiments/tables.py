@@ -106,15 +106,15 @@ def _of_costs(rows: Sequence[Row]) -> Table:
 
 def _of_students(rows: Sequence[Row]) -> Table:
     """A loss hides lost recall, and says nothing of what an untrained window would do. A group's seeds are pooled."""
-    lengths = list(dict.fromkeys(length for row in rows for length in row["beside_teacher"]["student"]["needles"]))
+    lengths = sorted({length for row in rows for length in row["beside_teacher"]["student"]["needles"]}, key=int)
     lines: list[Sequence[str]] = [("group", "model", "KL", *(f"needles at {int(length):,}" for length in lengths))]
     for name, members in groups.by(rows, lambda row: row["group"]).items():
         for model in ("teacher", "student", "untrained_window"):
             own = [row["beside_teacher"][model] for row in members]
-            kls = [it["kl"] for it in own if it["kl"] is not None]
+            kls = [it["kl"] for it in own]
             needles = [[it["needles"][length] for it in own if length in it["needles"]] for length in lengths]
-            counts = (f"{sum(it['found'] for it in some)} of {sum(it['of'] for it in some)}" for some in needles)
-            kl = _number(sum(kls) / len(kls) if kls else None, ".4f")
+            counts = (f"{sum(n['found'] for n in it)} of {sum(n['of'] for n in it)}" if it else "-" for it in needles)
+            kl = _number(None if None in kls else sum(kls) / len(kls), ".4f")
             lines.append((name if model == "teacher" else "", model.replace("_", " "), kl, *counts))
     return Table("Beside the teacher", lines, "<<" + ">" * (len(lines[0]) - 2))
 

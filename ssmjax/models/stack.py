@@ -168,7 +168,7 @@ class Stack(LanguageModel):
         resets: Bool[Array, "batch time"] | None = None,
         key: Array | None = None,
     ) -> tuple[Stream, State]:
-        if isinstance(earlier := state.get("length"), jax.Array) and not isinstance(earlier, jax.core.Tracer):
+        if not isinstance(earlier := state.get("length", 0), jax.core.Tracer) and np.asarray(earlier).any():
             state = self._with_room_for(tokens, state)  # under `jit`, the caller makes room
         return self._read(params, tokens, state, self._segments(tokens, state, lengths, resets), key)
 

@@ -112,8 +112,9 @@ def test_calling_a_model_makes_room_with_and_without_jit(small_rooms, mixer):
         logits, after = call(params, tokens[:, 30:], state)
         np.testing.assert_allclose(logits, expected, atol=1e-4)
         assert slots(after) == room
-    features, _ = model.features(params, tokens[:, 30:], state)
-    np.testing.assert_allclose(model.logits(params, features), expected, atol=1e-4)
+    for held in (state, jax.device_get(state)):
+        features, _ = model.features(params, tokens[:, 30:], held)
+        np.testing.assert_allclose(model.logits(params, features), expected, atol=1e-4)
     assert np.isnan(jax.jit(model.features)(params, tokens[:, 30:], state)[0]).any()  # it never forgets unnoticed
 
 
