@@ -1,4 +1,4 @@
-"""A two-block stacked SSM for about a megabyte of text and half a minute on a CPU."""
+"""A two-block stacked SSM for about a megabyte of text and a minute on a CPU."""
 
 from ml_collections import ConfigDict
 
