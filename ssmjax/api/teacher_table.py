@@ -137,7 +137,8 @@ class _Scores:
         turns = [[self._score_row] * rows]
         turns += [[functools.partial(self._score_needle, length)] * NEEDLES_A_LENGTH for length in self._found]
         spent, latest = [0.0] * len(turns), [0.0] * len(turns)
-        with reporter.task("comparing with the teacher", sum(map(len, turns))) as advance:
+        began, most, shown = time.monotonic(), sum(map(len, turns)), 0
+        with reporter.task("comparing with the teacher", 100) as advance:
             while True:
                 left = deadline - time.monotonic()
                 ready = [n for n, own in enumerate(turns) if own and (not spent[n] or latest[n] < left)]
@@ -147,7 +148,11 @@ class _Scores:
                 turns[chosen].pop()()
                 latest[chosen] = (time.monotonic() - start) * (1 if spent[chosen] else _NOT_COMPILING)
                 spent[chosen] += latest[chosen]
-                advance(1)
+                # It ends when the turns or the time run out, so the progress is that of whichever is further on.
+                share = max(1 - sum(map(len, turns)) / most, (time.monotonic() - began) / max(deadline - began, 1))
+                percent = min(round(100 * share), 100)
+                advance(percent - shown)
+                shown = percent
 
     def _of_each(self, measure: Callable[[Blockwise], Any]) -> list[Any]:
         """On a CPU, two at a time: one row leaves a core idle, and one model can compile while another runs."""

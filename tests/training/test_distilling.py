@@ -1,10 +1,12 @@
 """The recipe `distill`: its student, its objectives and its table."""
 
+import contextlib
 import dataclasses
 import functools
 import json
 import re
 import shutil
+from types import SimpleNamespace
 
 import jax
 import numpy as np
@@ -229,6 +231,26 @@ def test_the_table_finds_a_needle_exactly_where_greedy_decoding_gives_its_secret
     for _ in range(2):
         scores._score_needle(100)
     assert scores._found[100] == [[True], [False]]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seconds", [50, 10**6])
+def test_the_tables_progress_ends_with_its_time_or_its_turns(finished, monkeypatch, seconds):
+    student, clock, shares = ssmjax.load(finished.run), [0.0], [0.0]
+    text = np.resize(student.read_held_out().tokens, 20 * 128 + 1)
+    scores = _Scores([Blockwise(student.model, student.params)], student, text, 128, ssmjax.Reporter())
+    scores._score_row = scores._score_needle = lambda *_: clock.append(clock[-1] + 10)
+    monkeypatch.setattr("ssmjax.api.teacher_table.time", SimpleNamespace(monotonic=lambda: clock[-1]))
+
+    class Recording(ssmjax.Reporter):
+        @contextlib.contextmanager
+        def task(self, description, total, done=0):
+            yield lambda amount, status="": shares.append(shares[-1] + amount / total)
+
+    scores.fill(seconds, Recording())
+    assert clock[-1] <= seconds and len(shares) > 3
+    # An even pace towards the real end is what makes the estimate of the time left right.
+    np.testing.assert_allclose(shares, np.array(clock) / min(seconds, 10 * (20 + 20 * len(scores._found))), atol=0.01)
 
 
 @pytest.mark.slow
